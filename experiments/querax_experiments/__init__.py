@@ -1,0 +1,1 @@
+"""The `querax` command: data sets, stored runs and reports."""

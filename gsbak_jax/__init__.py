@@ -1,0 +1,6 @@
+"""Score-based attacks that seek the smallest L2 change to the top K predictions."""
+
+from gsbak_jax.gsbak import GSBAK
+from querax import init, step
+
+__all__ = ["GSBAK", "init", "step"]

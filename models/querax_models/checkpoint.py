@@ -1,0 +1,70 @@
+"""Reads PyTorch-layout checkpoints and accounts for every tensor in them."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Float
+
+
+class Checkpoint:
+    """Hands out tensors by name, and remembers what did not fit.
+
+    A model is built by taking its tensors one by one. `finish` then reports all
+    missing, misshapen and unused ones together.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._tensors = {
+            name.removeprefix("module."): tensor
+            for name, tensor in _read(path).items()
+            if not name.endswith("num_batches_tracked")
+        }
+        self._missing: list[str] = []
+        self._misshapen: list[str] = []
+
+    def take(self, name: str, *shape: int) -> Float[np.ndarray, "..."]:
+        """Returns a tensor in float64, so that folding layers together rounds only once."""
+        tensor = self._tensors.pop(name, None)
+        if tensor is None:
+            self._missing.append(name)
+        elif tensor.shape != shape:
+            self._misshapen.append(f"{name} is {tensor.shape}, not {shape}")
+        else:
+            return tensor.astype(np.float64)
+        return np.ones(shape)
+
+    def finish(self) -> None:
+        """Raises unless the model took exactly the tensors that the file holds."""
+        faults = {
+            "missing": self._missing,
+            "misshapen": self._misshapen,
+            "unexpected": list(self._tensors),
+        }
+        listed = [f"{kind}: {', '.join(names)}" for kind, names in faults.items() if names]
+        if listed:
+            raise ValueError(f"{self._path} does not fit this model; {'; '.join(listed)}")
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    if path.suffix.lower() != ".safetensors":
+        return _read_pickle(path)
+    try:
+        return safetensors.numpy.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a readable safetensors file: {error}") from error
+
+
+def _read_pickle(path: Path) -> dict[str, np.ndarray]:
+    try:
+        import torch
+    except ImportError as error:
+        raise ValueError(f"reading {path} needs PyTorch: install the `torch` extra") from error
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = content.get("state_dict", content)
+        return {name: tensor.detach().float().numpy() for name, tensor in tensors.items()}
+    except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
+        raise ValueError(f"{path} is not a PyTorch state dict of plain tensors") from error

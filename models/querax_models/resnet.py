@@ -1,0 +1,106 @@
+"""Residual networks (He et al. 2016), under torchvision's tensor names."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from querax_models.checkpoint import Checkpoint
+from querax_models.layers import Dense, FoldedConv, normalize
+
+
+class Block(nnx.Module):
+    """A residual block: two 3x3 convolutions, or a 1x1, 3x3, 1x1 bottleneck."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        name: str,
+        inputs: int,
+        width: int,
+        stride: int,
+        *,
+        bottleneck: bool,
+        learned_shortcut: bool,
+    ) -> None:
+        self.stride = stride
+        self.outputs = 4 * width if bottleneck else width
+        shapes = (
+            [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+            if bottleneck
+            else [(inputs, width, 3, stride), (width, width, 3, 1)]
+        )
+        self.convs = nnx.List(
+            FoldedConv(checkpoint, f"{name}.conv{index}", f"{name}.bn{index}", *shape)
+            for index, shape in enumerate(shapes, start=1)
+        )
+        conv, norm = f"{name}.downsample.0", f"{name}.downsample.1"
+        self.projection = (
+            FoldedConv(checkpoint, conv, norm, inputs, self.outputs, size=1)
+            if learned_shortcut and inputs != self.outputs
+            else None
+        )
+
+    def __call__(self, features: Float[Array, "b h w i"]) -> Float[Array, "b y x o"]:
+        shortcut = features[:, :: self.stride, :: self.stride]
+        if self.projection is not None:
+            shortcut = self.projection(shortcut)
+        elif extra := (self.outputs - shortcut.shape[-1]) // 2:
+            shortcut = jnp.pad(shortcut, ((0, 0), (0, 0), (0, 0), (extra, extra)))
+        *hidden, last = self.convs
+        for conv in hidden:
+            features = nnx.relu(conv(features))
+        return nnx.relu(last(features) + shortcut)
+
+
+class ResNet(nnx.Module):
+    """Maps images in [0, 1] to logits.
+
+    Args:
+        checkpoint: The tensors.
+        depths: The number of blocks in each stage.
+        bottleneck: Whether the blocks are bottlenecks.
+        cifar: Builds He et al.'s CIFAR-10 variant, which has a 3x3 stem of 16
+            channels, no pooling and shortcuts without parameters.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        depths: Sequence[int],
+        *,
+        bottleneck: bool = False,
+        cifar: bool = False,
+    ) -> None:
+        width, size, stride, head, classes = (
+            (16, 3, 1, "linear", 10) if cifar else (64, 7, 2, "fc", 1000)
+        )
+        self.pools = not cifar
+        self.stem = FoldedConv(checkpoint, "conv1", "bn1", 3, width, size, stride)
+        self.blocks = nnx.List[Block]()
+        channels = width
+        for stage, depth in enumerate(depths):
+            for index in range(depth):
+                block = Block(
+                    checkpoint,
+                    f"layer{stage + 1}.{index}",
+                    channels,
+                    width * 2**stage,
+                    stride=2 if stage > 0 and index == 0 else 1,
+                    bottleneck=bottleneck,
+                    learned_shortcut=not cifar,
+                )
+                self.blocks.append(block)
+                channels = block.outputs
+        self.head = Dense(checkpoint, head, channels, classes)
+
+    def __call__(self, images: Float[Array, "b h w 3"]) -> Float[Array, "b classes"]:
+        features = self.stem(normalize(images))
+        if self.pools:
+            features = nnx.max_pool(features, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        # The ReLU commutes with max-pooling, and has a quarter of the work after it.
+        features = nnx.relu(features)
+        for block in self.blocks:
+            features = block(features)
+        return self.head(features.mean(axis=(1, 2)))

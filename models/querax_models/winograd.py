@@ -1,0 +1,51 @@
+"""3x3 convolution by Winograd's F(2x2, 3x3) (Lavin and Gray 2016).
+
+It needs 16 multiplications where the direct form needs 36. XLA's CPU backend
+does not apply it by itself, whereas GPU libraries do.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+_KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+
+
+def transform_kernel(kernel: Float[np.ndarray, "3 3 i o"]) -> Float[np.ndarray, "16 i o"]:
+    """Returns one channel-mixing matrix for each position of a 4x4 tile."""
+    tile = np.einsum("ah,bw,hwio->abio", *2 * [_KERNEL_TRANSFORM], kernel, optimize=True)
+    return tile.reshape(16, *kernel.shape[2:])
+
+
+def convolve(
+    features: Float[Array, "b h w i"], matrices: Sequence[Float[Array, "i o"]]
+) -> Float[Array, "b h w o"]:
+    """Convolves with stride 1 and padding 1, given the matrices of `transform_kernel`."""
+    batch, height, width, channels = features.shape
+    rows, columns = -(-height // 2), -(-width // 2)
+    padded = jnp.pad(features, ((0, 0), (1, 1 + height % 2), (1, 1 + width % 2), (0, 0)))
+    pairs = padded.reshape(batch, rows + 1, 2, columns + 1, 2, channels)
+
+    strips = _spread([pairs[:, i // 2 : i // 2 + rows, i % 2] for i in range(4)])
+    gathered = []
+    for i, strip in enumerate(strips):
+        cells = _spread([strip[:, :, j // 2 : j // 2 + columns, j % 2] for j in range(4)])
+        products = [
+            (cell.reshape(-1, channels) @ matrices[4 * i + j]).reshape(batch, rows, columns, -1)
+            for j, cell in enumerate(cells)
+        ]
+        gathered.append(jnp.stack(_gather(products), axis=3))
+    output = jnp.stack(_gather(gathered), axis=2)
+    return output.reshape(batch, 2 * rows, 2 * columns, -1)[:, :height, :width]
+
+
+def _spread(inputs: list[Array]) -> list[Array]:
+    first, second, third, fourth = inputs
+    return [first - third, second + third, third - second, second - fourth]
+
+
+def _gather(products: list[Array]) -> list[Array]:
+    first, second, third, fourth = products
+    return [first + second + third, second - third - fourth]

@@ -1,0 +1,102 @@
+"""Reads a model's output for one query."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from querax.goals import Goal
+from querax.types import Flag, Scalar, Scores
+
+Outputs = Literal["logits", "probabilities", "sigmoid", "labels"]
+
+# A success is recorded only if its margin exceeds CLEARANCE plus RELATIVE_CLEARANCE times
+# the largest logit. Both are several times what float32 rounding moves a ResNet's logits
+# between batch sizes.
+CLEARANCE = 1e-4
+RELATIVE_CLEARANCE = 1e-5
+
+
+class Answer(NamedTuple):
+    """What a score-based attack hears. A label-only attack hears `adversarial` alone.
+
+    Attributes:
+        adversarial: Whether the query meets the goal. Ties, NaN and inf never do.
+        logits: The scores on a scale that does not saturate; zeros if not `valid`.
+        probabilities: The scores in [0, 1].
+        margin: `goal.margin(logits)`.
+        clearance: The margin above which the driver records a success.
+        valid: Whether the output was finite.
+    """
+
+    adversarial: Flag
+    logits: Scores
+    probabilities: Scores
+    margin: Scalar
+    clearance: Scalar
+    valid: Flag
+
+
+class Verdict(NamedTuple):
+    """What the driver learns from an output.
+
+    Attributes:
+        adversarial: Whether the query meets the goal.
+        holds: Whether it does so by enough to survive rounding in another forward pass.
+        valid: Whether the output was usable.
+        possible: Whether the goal fits the model's classes.
+        answer: The scores, if the model gives any.
+    """
+
+    adversarial: Flag
+    holds: Flag
+    valid: Flag
+    possible: Flag
+    answer: Answer | None
+
+
+def judge(output: Array, outputs: Outputs, goal: Goal, clearance: Scalar | float) -> Verdict:
+    """Judges one row of model output against one image's goal."""
+    if outputs == "labels":
+        return _judge_labels(output, goal)
+    if output.ndim != 1 or len(output) < 2:
+        raise ValueError(
+            f"a model with outputs={outputs!r} must return [B, classes] with 2 or more classes, "
+            f"but one row is shaped {output.shape}; if it returns labels, say outputs='labels'"
+        )
+    if goal.k >= len(output):
+        raise ValueError(f"K = {goal.k} is too large for a model with {len(output)} classes")
+    valid = jnp.all(jnp.isfinite(output))
+    scores = jnp.where(valid, output.astype(jnp.float32), 0)
+    logits = to_logits(scores, outputs)
+    probabilities = jax.nn.softmax(logits) if outputs == "logits" else scores
+    margin = goal.margin(logits)
+    clearance = clearance + RELATIVE_CLEARANCE * jnp.abs(jnp.max(logits))
+    answer = Answer(margin > 0, logits, probabilities, margin, clearance, valid)
+    return Verdict(margin > 0, margin > clearance, valid, goal.is_possible(len(output)), answer)
+
+
+def to_logits(scores: Array, outputs: Outputs) -> Array:
+    """Undoes softmax or sigmoid, up to a shift. Saturated scores stay finite."""
+    if outputs == "logits":
+        return scores
+    tiny = jnp.finfo(jnp.float32).tiny
+    logits = jnp.log(jnp.maximum(scores, tiny))
+    if outputs == "sigmoid":
+        return logits - jnp.log(jnp.maximum(1 - scores, 2.0**-25))
+    return logits
+
+
+def _judge_labels(output: Array, goal: Goal) -> Verdict:
+    if output.ndim > 1 or not jnp.issubdtype(output.dtype, jnp.integer):
+        raise ValueError(
+            "a model with outputs='labels' must return integers shaped [B] or [B, K], "
+            f"but one row is {output.dtype} shaped {output.shape}"
+        )
+    if output.size < goal.k:
+        raise ValueError(f"K = {goal.k} needs the top {goal.k} labels, but the model gives fewer")
+    top_labels = jnp.atleast_1d(output)[: goal.k].astype(jnp.int32)
+    valid = jnp.all(top_labels >= 0)
+    adversarial = valid & goal.is_met_by(top_labels)
+    return Verdict(adversarial, adversarial, valid, goal.is_possible(None), None)

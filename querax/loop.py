@@ -1,0 +1,96 @@
+"""Advances a batch of states by a chunk of queries."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, UInt32
+
+from querax import driver
+from querax.answers import Outputs
+from querax.attack import Attack
+from querax.driver import State
+from querax.goals import Goal
+from querax.models import JaxModel
+from querax.types import Count, Images, Key
+
+AXIS = "images"
+LONGEST_CHUNK = 256
+
+Trace = Float[Array, "batch steps"]  # The best distance after each step of a chunk.
+
+
+@functools.partial(jax.jit, static_argnames=("attack", "quantize"))
+def init_batch(
+    attack: Attack,
+    key: Key,
+    id_words: UInt32[Array, "batch 2"],
+    images: Images,
+    goal: Goal,
+    budgets: Array,
+    starts: Images | None,
+    clearance: float,
+    quantize: bool,
+) -> State:
+    """Returns the first states. An image's key comes from its id, never from its slot."""
+
+    def init(words: Array, image: Array, goal: Goal, budget: Count, start: Array) -> State:
+        own_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+        return driver.init(
+            attack, own_key, image, goal, budget, start, quantize=quantize, clearance=clearance
+        )
+
+    return jax.vmap(init)(id_words, images, goal, budgets, starts)
+
+
+@functools.partial(jax.jit, static_argnames="attack")
+def ask_batch(attack: Attack, states: State) -> Images:
+    return jax.vmap(functools.partial(driver.ask, attack))(states)
+
+
+@functools.partial(jax.jit, static_argnames=("attack", "outputs"), donate_argnames="states")
+def tell_batch(
+    attack: Attack, states: State, queries: Images, output: Array | np.ndarray, outputs: Outputs
+) -> State:
+    tell = functools.partial(driver.tell, attack, outputs=outputs)
+    return jax.vmap(tell)(states, queries, jnp.asarray(output))[0]
+
+
+@functools.partial(jax.jit, static_argnames=("attack", "mesh"), donate_argnames="states")
+def run_chunk(
+    attack: Attack, model: JaxModel, states: State, steps: Count | int, mesh: Mesh | None = None
+) -> tuple[State, Trace]:
+    """Makes up to `steps` queries for each image, in one loop with one model call.
+
+    The devices of `mesh` each take a share of the images, and never communicate.
+    """
+    run = functools.partial(_run_on_device, attack)
+    if mesh is not None:
+        whole, split = PartitionSpec(), PartitionSpec(AXIS)
+        run = jax.shard_map(  # type: ignore[assignment]
+            run, mesh=mesh, in_specs=(whole, split, whole), out_specs=split, check_vma=False
+        )
+    return run(model, states, steps)
+
+
+def _run_on_device(
+    attack: Attack, model: JaxModel, states: State, steps: Count | int
+) -> tuple[State, Trace]:
+    Carry = tuple[Count, State, Trace]
+
+    def unfinished(carry: Carry) -> Array:
+        index, states, _ = carry
+        return (index < jnp.minimum(steps, LONGEST_CHUNK)) & ~jnp.all(states.done)
+
+    def query_once(carry: Carry) -> Carry:
+        index, states, trace = carry
+        # Without the barrier, XLA may compute the query twice and round it differently.
+        queries = jax.lax.optimization_barrier(ask_batch(attack, states))
+        states = tell_batch(attack, states, queries, model(queries), model.outputs)
+        return index + 1, states, trace.at[:, index].set(states.distance)
+
+    trace = jnp.full((len(states.distance), LONGEST_CHUNK), jnp.inf, jnp.float32)
+    _, states, trace = jax.lax.while_loop(unfinished, query_once, (jnp.int32(0), states, trace))
+    return states, trace

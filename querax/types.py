@@ -1,0 +1,12 @@
+"""Names for the array shapes that recur throughout querax."""
+
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+Image = Float[Array, "height width channels"]
+Images = Float[Array, "batch height width channels"]
+Mask = Bool[Array, "height width"]
+Scores = Float[Array, " classes"]
+Scalar = Float[Array, ""]
+Count = Int[Array, ""]
+Flag = Bool[Array, ""]
+Key = PRNGKeyArray

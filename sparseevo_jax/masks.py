@@ -1,0 +1,37 @@
+"""Operations on masks of changed pixels."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from querax.types import Count, Key, Mask
+
+
+def size(mask: Mask) -> Count:
+    return jnp.sum(mask, dtype=jnp.int32)
+
+
+def clear_random(key: Key, mask: Mask, count: Count, most: int) -> Mask:
+    """Clears `count` of the set bits, chosen uniformly. `most` is a static bound on `count`."""
+    draws = jnp.where(mask, jax.random.uniform(key, mask.shape, jnp.float32), -1).ravel()
+    _, chosen = jax.lax.top_k(draws, most)
+    chosen = jnp.where(jnp.arange(most) < count, chosen, mask.size)
+    return mask.ravel().at[chosen].set(False, mode="drop").reshape(mask.shape)
+
+
+def recombine(
+    key: Key, population: Bool[Array, "members height width"], best: Count, crossover_rate: float
+) -> Mask:
+    """Binary differential recombination: the best member, and a crossover of two others."""
+    first_key, second_key, bits_key, forced_key = jax.random.split(key, 4)
+    members, *shape = population.shape
+    # Two different offsets from the best, each from 1 to members - 1.
+    first = jax.random.randint(first_key, (), 0, members - 1, jnp.int32)
+    second = (first + jax.random.randint(second_key, (), 1, members - 1, jnp.int32)) % (members - 1)
+    donor, other = (population[(best + 1 + offset) % members] for offset in (first, second))
+
+    from_donor = jax.random.uniform(bits_key, shape, jnp.float32) < crossover_rate
+    forced = jax.random.randint(forced_key, (), 0, donor.size, jnp.int32)
+    is_forced = jnp.arange(donor.size, dtype=jnp.int32).reshape(shape) == forced
+    from_donor |= is_forced & ~jnp.any(from_donor)
+    return population[best] & jnp.where(from_donor, donor, other)

@@ -1,0 +1,188 @@
+"""SparseEvo, as published."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from querax import Attack, Status, Task, select, when
+from querax.distances import changed_pixels, length
+from querax.settings import require_choice, require_integer, require_positive
+from querax.status import first_status
+from querax.types import Count, Flag, Image, Mask
+from sparseevo_jax import masks, starts
+
+# The paper has rates for 32x32 and for 224x224 images; this lies between them.
+_SMALL_IMAGE_PIXELS = 85 * 85
+
+
+class Population(NamedTuple):
+    """Masks that say which pixels come from `start`."""
+
+    start: Image
+    members: Bool[Array, "members height width"]  # The start's own mask until replaced.
+    fitness: Float[Array, " members"]  # L2 distance.
+    sizes: Int[Array, " members"]
+    filled: Count  # Members that initialisation has settled.
+    failures: Count  # Failed tries for the member being initialised.
+
+    @property
+    def best(self) -> Count:
+        # Nested masks can tie in float32, and then the smaller is better.
+        fittest = self.fitness == jnp.min(self.fitness)
+        return jnp.argmin(jnp.where(fittest, self.sizes, jnp.max(self.sizes) + 1)).astype(jnp.int32)
+
+
+class Search(NamedTuple):
+    population: Population
+    noise: starts.NoiseSearch | None  # None if a start was given.
+    needed: Mask  # Pixels of the best member that could not be removed alone.
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseEvo(Attack[Search]):
+    """An evolutionary search for the fewest pixels of an adversarial start that suffice.
+
+    Each query recombines the best mask with two others, clears some of its bits, and
+    replaces the worst mask if the result is adversarial and closer.
+
+    Attributes:
+        population_size: The number of masks.
+        initial_rate: The share of all pixels that each first mask drops from the start.
+        mutation_rate: The share of a child's pixels that mutation drops. The default is
+            the paper's: 0.04 untargeted and 0.01 targeted, and a tenth of that for images
+            larger than 85x85.
+        crossover_rate: The chance that a bit comes from the first of the two other masks.
+        stop_early: Whether to stop once all further queries would be repeats, because no
+            single pixel can go. It changes the query count and never the result.
+
+    Reference:
+        Vo, Abbasnejad and Ranasinghe, "Query Efficient Decision Based Sparse Attacks
+        Against Black-Box Deep Learning Models", 2022.
+    """
+
+    population_size: int = 10
+    initial_rate: float = 0.004
+    mutation_rate: float | None = None
+    crossover_rate: float = 0.5
+    stop_early: bool = False
+
+    norm = "l0"
+    needs_scores = False
+
+    def __post_init__(self) -> None:
+        require_integer("population_size", self.population_size, minimum=3)
+        require_positive("initial_rate", self.initial_rate, maximum=1)
+        require_positive("crossover_rate", self.crossover_rate, maximum=1)
+        require_choice("stop_early", self.stop_early, (True, False))
+        if self.mutation_rate is not None:
+            require_positive("mutation_rate", self.mutation_rate, maximum=1)
+
+    def init(self, task: Task) -> Search:
+        starts.require_start_if_targeted(task)
+        return Search(
+            population=self._populate(task.origin, task),
+            noise=starts.init(task) if task.start is None else None,
+            needed=jnp.zeros(task.source.shape[:2], bool),
+        )
+
+    def _populate(self, start: Image, task: Task) -> Population:
+        mask = changed_pixels(start, task.source)
+        return Population(
+            start=start,
+            members=jnp.repeat(mask[None], self.population_size, axis=0),
+            fitness=jnp.full(self.population_size, length(start - task.source)),
+            sizes=jnp.full(self.population_size, masks.size(mask)),
+            filled=jnp.int32(0),
+            failures=jnp.int32(0),
+        )
+
+    def ask(self, search: Search, task: Task) -> Image:
+        population = search.population
+        recombination_key, mutation_key = jax.random.split(task.key)
+        child = masks.recombine(
+            recombination_key, population.members, population.best, self.crossover_rate
+        )
+        parent, drop = select(
+            population.filled < self.population_size,
+            (population.members[-1], self._initial_drop(population) - population.failures),
+            (child, self._mutation_drop(masks.size(child), task)),
+        )
+        most = max(1, int(max(self.initial_rate, self._mutation_rate(task)) * child.size))
+        mask = masks.clear_random(mutation_key, parent, drop, most)
+        query = jnp.where(mask[..., None], population.start, task.source)
+        if search.noise is None:
+            return query
+        return jnp.where(search.noise.finished, query, search.noise.candidate)
+
+    def _mutation_rate(self, task: Task) -> float:
+        if self.mutation_rate is not None:
+            return self.mutation_rate
+        height, width, _ = task.source.shape
+        rate = 0.01 if task.goal.is_targeted else 0.04
+        return rate if height * width <= _SMALL_IMAGE_PIXELS else rate / 10
+
+    def _mutation_drop(self, size: Count, task: Task) -> Count:
+        return jnp.maximum(1, (self._mutation_rate(task) * size.astype(jnp.float32)).astype(jnp.int32))
+
+    def _initial_drop(self, population: Population) -> Count:
+        drop = int(self.initial_rate * population.members[0].size)
+        # Dropping every pixel would only query the source again.
+        return jnp.maximum(1, jnp.minimum(drop, population.sizes[-1] - 1))
+
+    def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
+        evolved = self._evolve(search, task, query, answer)
+        if search.noise is None:
+            return evolved
+        seeking = ~search.noise.finished
+        search = select(seeking, search, evolved)
+        population = when(seeking & answer, lambda _: self._populate(query, task), search.population)
+        return search._replace(population=population, noise=starts.tell(search.noise, task, answer))
+
+    def _evolve(self, search: Search, task: Task, query: Image, adversarial: Flag) -> Search:
+        population = search.population
+        mask = changed_pixels(query, task.source)
+        size, fitness = masks.size(mask), length(query - task.source)
+        initialising = population.filled < self.population_size
+        worst = jnp.argmax(jnp.where(_is_largest(population.fitness), population.sizes, -1))
+        slot = jnp.where(initialising, population.filled, worst.astype(jnp.int32))
+        # A child is a subset of the best member, so it is always fitter than the worst.
+        replaced = adversarial & (jnp.arange(self.population_size) == slot)
+
+        gave_up = population.failures + 1 >= self._initial_drop(population)
+        settled = initialising & (adversarial | gave_up)
+        updated = population._replace(
+            members=jnp.where(replaced[:, None, None], mask[None], population.members),
+            fitness=jnp.where(replaced, fitness, population.fitness),
+            sizes=jnp.where(replaced, size, population.sizes),
+            filled=population.filled + settled.astype(jnp.int32),
+            failures=jnp.where(initialising & ~settled, population.failures + 1, 0),
+        )
+        if not self.stop_early:
+            return search._replace(population=updated)
+        best = population.members[population.best]
+        removed = best & ~mask
+        only_one_can_go = self._mutation_drop(masks.size(best), task) == 1
+        informative = ~initialising & only_one_can_go & (masks.size(removed) == 1)
+        needed = (search.needed | (removed & informative)) & ~adversarial
+        return search._replace(population=updated, needed=needed)
+
+    def status(self, search: Search) -> Count:
+        population = search.population
+        start_size = jnp.max(population.sizes)
+        converged = start_size == 1
+        if self.stop_early:
+            best = population.members[population.best]
+            nested = jnp.all(population.members | ~best[None])
+            converged |= (masks.size(best) == 1) | (nested & jnp.all(search.needed == best))
+        has_start = True if search.noise is None else search.noise.finished
+        return first_status(
+            (has_start & (start_size == 0), Status.NO_START_FOUND),
+            (has_start & converged, Status.CONVERGED),
+        )
+
+
+def _is_largest(values: Float[Array, " members"]) -> Bool[Array, " members"]:
+    return values == jnp.max(values)
