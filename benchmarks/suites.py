@@ -62,13 +62,14 @@ def _load_suite(file: Path) -> Suite:
     paths = {path.name: path for path in Path(SHARED.value, "data").glob("*/*/*")}
 
     def read(field: str) -> np.ndarray:
-        return np.stack([read_image(paths[case[field]], size) for case in cases])
+        return np.stack([read_image(paths[case[field]], (size, size, 3)) for case in cases])
 
     labels = [case["label"] for case in cases]
     goal = querax.untargeted(labels, content["k"])
     if content["goal"] == "targeted":
         goal = querax.targeted([case["targets"] for case in cases])
-    distances = np.array([[value or np.inf for value in case["distance"]] for case in cases])
+    distances = np.array([case["distance"] for case in cases], float)
+    distances[np.isnan(distances)] = np.inf
     if content["attack"] == "sparseevo":
         distances[distances == size * size] = np.inf
     return Suite(

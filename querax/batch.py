@@ -95,27 +95,31 @@ class Batch:
         return Result(best, distance, queries, status, history, 0, diagnostics)
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        """Returns all that `restore` needs, as named arrays."""
-        tree = {"state": self._states, "history": History.join(self._history)}
-        return {
-            _name(path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-            for path, leaf in jax.tree.leaves_with_path(tree)
+        """Returns all that `restore` needs, as named arrays. Padding is left out."""
+        history = History.join(self._history)._asdict()
+        return {f"history.{name}": column for name, column in history.items()} | {
+            _name(path): _to_numpy(leaf)[: self._size]
+            for path, leaf in jax.tree.leaves_with_path(self._states)
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Continues from the `snapshot` of a batch with the same attack and images."""
 
         def read(path: Any, leaf: Any) -> Any:
-            stored = arrays[_name(path)]
-            return jax.random.wrap_key_data(stored) if _is_key(leaf) else stored
+            rows = _to_numpy(leaf)
+            rows[: self._size] = arrays[_name(path)]
+            return jax.random.wrap_key_data(rows) if _is_key(leaf) else rows
 
-        tree = jax.tree.map_with_path(read, {"state": self._states, "history": History.join([])})
-        self._states = jax.device_put(tree["state"], self._split)
-        self._history = [tree["history"]]
+        self._states = jax.device_put(jax.tree.map_with_path(read, self._states), self._split)
+        self._history = [History(*(arrays[f"history.{name}"] for name in History._fields))]
+
+
+def _to_numpy(leaf: Any) -> np.ndarray:
+    return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
 def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return "state." + jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _is_key(leaf: Any) -> bool:

@@ -81,7 +81,7 @@ def _check_repeatable(
     evaluate: _Evaluate, rows: np.ndarray, output: np.ndarray, outputs: Outputs
 ) -> float:
     """Returns how far rounding moves the logits from one batch size to another."""
-    if _differ(output, evaluate(rows), _REPEAT_TOLERANCE):
+    if differ(output, evaluate(rows), _REPEAT_TOLERANCE):
         raise ValueError(
             "the model is random: it gave two answers for the same images; "
             "put it in evaluation mode, with dropout and augmentation off"
@@ -89,7 +89,7 @@ def _check_repeatable(
     noise = LEVELS[np.random.default_rng(0).integers(256, size=rows.shape[1:])]
     among_others = evaluate(np.stack([noise, np.zeros_like(noise), rows[0]]))
     alone = evaluate(rows[:1])
-    if _differ(output[:1], among_others[-1:], _BATCH_SIZE_TOLERANCE / 5) or _differ(
+    if differ(output[:1], among_others[-1:], _BATCH_SIZE_TOLERANCE / 5) or differ(
         output[:1], alone, _BATCH_SIZE_TOLERANCE
     ):
         raise ValueError(
@@ -106,7 +106,8 @@ def _check_repeatable(
     return float(np.max(shifts, where=np.isfinite(shifts), initial=0))
 
 
-def _differ(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+def differ(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+    """Says whether two outputs differ by more than a share of their range."""
     if np.issubdtype(first.dtype, np.integer):
         return not np.array_equal(first, second)
     first, second = first.astype(np.float64), second.astype(np.float64)

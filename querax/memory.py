@@ -17,7 +17,9 @@ MAX_STATE_BYTES = 2 * 2**30
 def default_batch_size(image_shape: tuple[int, ...]) -> int:
     """Returns the batch size that fills this process's devices with such images."""
     on_cpu = jax.default_backend() == "cpu"
-    pixels, cap = (_CPU_PIXELS, _CPU_IMAGES) if on_cpu else (_ACCELERATOR_PIXELS, _ACCELERATOR_IMAGES)
+    pixels, cap = (
+        (_CPU_PIXELS, _CPU_IMAGES) if on_cpu else (_ACCELERATOR_PIXELS, _ACCELERATOR_IMAGES)
+    )
     return max(1, min(pixels // math.prod(image_shape[:2]), cap)) * jax.local_device_count()
 
 
@@ -26,6 +28,12 @@ def require_room(states: Any, devices: Sequence[Any]) -> None:
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(states))
     if total > MAX_STATE_BYTES * len(devices):
         raise ValueError(
-            f"this batch needs {total / len(devices) / 2**30:.1f} GiB of attack state on each "
-            f"device, and the limit is {MAX_STATE_BYTES / 2**30:g} GiB; lower batch_size"
+            f"this batch needs at least {total / len(devices) / 2**30:.1f} GiB of attack state on "
+            f"each device, and the limit is {MAX_STATE_BYTES / 2**30:g} GiB; lower batch_size"
         )
+
+
+def require_room_for_images(batch_size: int, image_shape: tuple[int, ...]) -> None:
+    """Raises, before any image is read, if even the sources and results would not fit."""
+    images = jax.ShapeDtypeStruct((2, batch_size, *image_shape), "float32")
+    require_room(images, jax.local_devices())

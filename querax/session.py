@@ -27,7 +27,12 @@ class Interrupted(RuntimeError):
 
 
 class Session:
-    """A run that can be continued. It takes the arguments of `run`, which describes them."""
+    """A run that can be continued. It takes the arguments of `run`, which describes them.
+
+    Attributes:
+        checks: What the checks cost and found. Another session on the same model and
+            attack can take it as `check`.
+    """
 
     def __init__(
         self,
@@ -68,7 +73,7 @@ class Session:
         devices = jax.local_devices() if devices is None else list(devices)
         self._devices = devices[: 1 if isinstance(self._model, HostModel) else self._batch_size]
 
-        self._checks = check if isinstance(check, Checks) else Checks()
+        self.checks = check if isinstance(check, Checks) else Checks()
         self._results: list[Result] = []
         self._batch: Batch | None = None
         if len(self._images):
@@ -76,7 +81,7 @@ class Session:
             states = loop.init_batch.eval_shape(*self._init_arguments(0))
             memory.require_room(states, self._devices)
             if check is True and budget > 0:
-                self._checks = check_model(attack, self._model, self._images, self._goal)
+                self.checks = check_model(attack, self._model, self._images, self._goal)
 
     def _init_arguments(self, first: int) -> tuple[Any, ...]:
         """Gathers the batch that begins at image `first`, padded to the one compiled size."""
@@ -89,7 +94,7 @@ class Session:
             (self._id_words, self._images, self._goal, self._starts),
         )
         per_image = (words, images, goal, budgets, starts)
-        return self._attack, self._key, *per_image, self._checks.clearance, self._quantize
+        return self._attack, self._key, *per_image, self.checks.clearance, self._quantize
 
     def batch(self, first: int = 0) -> Batch:
         """Returns the batch that begins at image `first`, for a caller that advances it itself."""
@@ -129,7 +134,7 @@ class Session:
         best, distance, queries, status, diagnostics = jax.tree.map(
             lambda *rows: np.concatenate(rows), *columns
         )
-        return Result(best, distance, queries, status, history, self._checks.queries, diagnostics)
+        return Result(best, distance, queries, status, history, self.checks.queries, diagnostics)
 
 
 def _require_8_bit(images: np.ndarray) -> None:

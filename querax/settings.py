@@ -21,6 +21,12 @@ def require_positive(name: str, value: Any, *, maximum: float = math.inf) -> Non
         raise ValueError(f"{name} must be a number above 0{limit}, not {value!r}")
 
 
+def require_between(name: str, value: Any, low: float, high: float) -> None:
+    """Raises unless `value` is a number from `low` to `high`."""
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raises unless `value` is one of `choices`."""
     if value not in choices:

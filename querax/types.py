@@ -5,6 +5,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 Image = Float[Array, "height width channels"]
 Images = Float[Array, "batch height width channels"]
 Mask = Bool[Array, "height width"]
+Field = Float[Array, "height width"]
 Scores = Float[Array, " classes"]
 Scalar = Float[Array, ""]
 Count = Int[Array, ""]

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from querax.types import Count, Key, Mask
+from querax.types import Count, Field, Key, Mask, Scalar
+
+_BISECTIONS = 16
 
 
 def size(mask: Mask) -> Count:
@@ -35,3 +37,31 @@ def recombine(
     is_forced = jnp.arange(donor.size, dtype=jnp.int32).reshape(shape) == forced
     from_donor |= is_forced & ~jnp.any(from_donor)
     return population[best] & jnp.where(from_donor, donor, other)
+
+
+def lowest(ranks: Field, mask: Mask, count: Count) -> Mask:
+    """Marks the `count` pixels of `mask` that rank lowest, and any that tie with them.
+
+    Bisecting on the threshold costs a few passes, where a sort would cost far more.
+    """
+
+    def halve(_: Count, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        low, high = ends
+        middle = (low + high) / 2
+        enough = size(masked <= middle) >= count
+        return jnp.where(enough, low, middle), jnp.where(enough, middle, high)
+
+    masked = jnp.where(mask, ranks, jnp.inf)
+    ends = jnp.min(masked), jnp.max(ranks, where=mask, initial=-jnp.inf)
+    return mask & (masked <= jax.lax.fori_loop(0, _BISECTIONS, halve, ends)[1])
+
+
+def highest_one(ranks: Field, mask: Mask) -> Mask:
+    """Marks the one pixel of `mask` that ranks highest, if `mask` has any."""
+    index = jnp.argmax(jnp.where(mask, ranks, -jnp.inf)).astype(jnp.int32)
+    return mask & (jnp.arange(mask.size, dtype=jnp.int32).reshape(mask.shape) == index)
+
+
+def around(pixel: Mask) -> Mask:
+    """Marks a pixel and its eight neighbours."""
+    return jax.lax.reduce_window(pixel, False, jax.lax.bitwise_or, (3, 3), (1, 1), "SAME")

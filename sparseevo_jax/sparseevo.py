@@ -125,7 +125,9 @@ class SparseEvo(Attack[Search]):
         return rate if height * width <= _SMALL_IMAGE_PIXELS else rate / 10
 
     def _mutation_drop(self, size: Count, task: Task) -> Count:
-        return jnp.maximum(1, (self._mutation_rate(task) * size.astype(jnp.float32)).astype(jnp.int32))
+        return jnp.maximum(
+            1, (self._mutation_rate(task) * size.astype(jnp.float32)).astype(jnp.int32)
+        )
 
     def _initial_drop(self, population: Population) -> Count:
         drop = int(self.initial_rate * population.members[0].size)
@@ -138,7 +140,9 @@ class SparseEvo(Attack[Search]):
             return evolved
         seeking = ~search.noise.finished
         search = select(seeking, search, evolved)
-        population = when(seeking & answer, lambda _: self._populate(query, task), search.population)
+        population = when(
+            seeking & answer, lambda _: self._populate(query, task), search.population
+        )
         return search._replace(population=population, noise=starts.tell(search.noise, task, answer))
 
     def _evolve(self, search: Search, task: Task, query: Image, adversarial: Flag) -> Search:

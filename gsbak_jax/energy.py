@@ -1,0 +1,116 @@
+"""Learns where the gradient is large: in which blocks, and at which frequencies.
+
+An atom's squared slope is modelled as (its block's energy) x (its frequency's energy).
+Each factor is a smoothed mean of the squared slopes seen so far, divided by the other.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from gsbak_jax.atoms import Basis
+from querax.types import Image, Scalar
+
+PerAtom = Float[Array, " atoms"]
+Spectrum = Float[Array, "side side channels"]
+
+_BLOCK_BLUR = 0.45  # In blocks.
+_FREQUENCY_BLUR = 0.1  # As a share of the band.
+_FREQUENCY_PRIOR_PROBES = 8.0  # Spread over one colour's frequencies.
+_LEVEL_MEMORY = 0.8
+
+
+class Mean(NamedTuple):
+    """Sums and counts over a grid. Where there are no counts, the mean is 1."""
+
+    total: Float[Array, "rows columns layers"]
+    count: Float[Array, "rows columns layers"]
+
+    @classmethod
+    def empty(cls, *shape: int) -> "Mean":
+        return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
+
+    def add(self, cells: tuple[Array | int, ...], values: PerAtom, shares: PerAtom) -> "Mean":
+        return Mean(self.total.at[cells].add(shares * values), self.count.at[cells].add(shares))
+
+    def value(self, blur: float, prior_count: float) -> Float[Array, "rows columns layers"]:
+        rows, columns = (_gaussian_blur(size, blur) for size in self.total.shape[:2])
+        total, count = (
+            jnp.einsum("ay,yxc,bx->abc", rows, sums, columns, precision="highest") for sums in self
+        )
+        return (total + prior_count) / (count + prior_count)
+
+
+def _gaussian_blur(size: int, deviation: float) -> Float[np.ndarray, "size size"]:
+    weights = np.exp(-0.5 * ((np.arange(size)[:, None] - np.arange(size)) / deviation) ** 2)
+    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+class Energy(NamedTuple):
+    blocks: Mean
+    frequencies: Mean  # Relative to the prior.
+    level: Scalar  # The recent size of squared slopes, which changes along the way.
+
+
+def init(basis: Basis) -> Energy:
+    blocks = (int(axis.block[-1]) + 1 for axis in basis.axes)
+    frequencies = Mean.empty(basis.side, basis.side, basis.shape[2])
+    return Energy(Mean.empty(*blocks, 1), frequencies, jnp.float32(0))
+
+
+def squared_frequencies(basis: Basis) -> Float[np.ndarray, "side side 1"]:
+    """Returns each frequency's squared length, where 1 is the highest along an axis."""
+    squares = (np.arange(basis.side, dtype=np.float32) / basis.side) ** 2
+    return (squares[:, None] + squares[None])[..., None]
+
+
+def _prior(basis: Basis) -> Float[np.ndarray, "side side channels"]:
+    """Luminance matters at all frequencies, and chroma only at low ones."""
+    chroma = 0.7 / (1 + 25 * squared_frequencies(basis))
+    return np.where(np.arange(basis.shape[2]) == 0, np.float32(1), chroma)
+
+
+def _factors(energy: Energy, basis: Basis) -> tuple[Float[Array, "rows columns 1"], Spectrum]:
+    prior_count = _FREQUENCY_PRIOR_PROBES / basis.side**2
+    learned = energy.frequencies.value(_FREQUENCY_BLUR * basis.side, prior_count)
+    return energy.blocks.value(_BLOCK_BLUR, 1.0), _prior(basis) * learned
+
+
+def expected(energy: Energy, basis: Basis, weights: Spectrum) -> Image:
+    """Returns every atom's expected squared slope, times the weight of its frequency."""
+    (blocks, spectrum), (rows, columns) = _factors(energy, basis), basis.axes
+    spectrum = (weights * spectrum)[rows.frequency][:, columns.frequency]
+    return blocks[rows.block][:, columns.block] * spectrum
+
+
+def frequency_cells(basis: Basis, indices: Int[Array, " atoms"]) -> tuple[Array, ...]:
+    """Returns the atoms' indices into a spectrum."""
+    row, column, colour = jnp.unravel_index(indices, basis.shape)
+    rows, columns = basis.axes
+    return jnp.asarray(rows.frequency)[row], jnp.asarray(columns.frequency)[column], colour
+
+
+def update(
+    energy: Energy, basis: Basis, indices: Int[Array, " atoms"], slopes: PerAtom, shares: PerAtom
+) -> Energy:
+    """Takes in, for some atoms, the slope of their probe and their share of it."""
+    (blocks, spectrum), (rows, columns) = _factors(energy, basis), basis.axes
+    row, column, _ = jnp.unravel_index(indices, basis.shape)
+    in_blocks = (jnp.asarray(rows.block)[row], jnp.asarray(columns.block)[column], 0)
+    in_spectrum = frequency_cells(basis, indices)
+
+    surprise = jnp.square(slopes) / (blocks[in_blocks] * spectrum[in_spectrum])
+    memory = jnp.where(energy.level > 0, _LEVEL_MEMORY, 0)
+    level = memory * energy.level + (1 - memory) * jnp.sum(shares * surprise) / jnp.maximum(
+        jnp.sum(shares), 1
+    )
+    # Slopes that are all zero say nothing about where the gradient is.
+    surprise = jnp.where(level > 0, surprise / level, 1)
+    learned = (spectrum / _prior(basis))[in_spectrum]
+    return Energy(
+        energy.blocks.add(in_blocks, surprise * blocks[in_blocks], shares),
+        energy.frequencies.add(in_spectrum, surprise * learned, shares),
+        level,
+    )

@@ -1,0 +1,192 @@
+"""A sparse attack that learns how much it can remove, and what."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from querax import Attack, Status, Task, select
+from querax.distances import changed_pixels
+from querax.settings import require_between, require_choice
+from querax.status import first_status
+from querax.types import Count, Field, Flag, Image, Key, Mask, Scalar
+from sparseevo_jax import masks, moves, starts
+
+# The start of an untargeted attack.
+_FIRST_SCATTER = 2.0
+_SCATTER_GROWTH = 1.3
+_SCATTER_SPREAD = 0.22
+_MOST_SCATTERS = 500
+
+# Removal.
+_FIRST_SHARE = 0.2
+_SHARE_LEARNING_RATE = 0.3
+_NOISE = 1.5
+_GROUP_BLAME = 0.25
+_FEWEST_FOR_PATCHES = 40
+
+# The plateau begins where a removal takes fewer pixels than this.
+_PLATEAU_PIXELS = 2.0
+_BLAME_FADE = 0.9
+
+
+class Search(NamedTuple):
+    image: Image  # The latest adversarial query.
+    pixels: Count  # How many pixels it changes.
+    has_start: Flag
+    scatter_size: Scalar
+    scatters: Count
+    share: Scalar  # Of the changed pixels, for the next removal.
+    blame: Field  # Grows on the pixels of failed removals.
+    needed: Mask  # Pixels of `image` that cannot go alone.
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptiveSparseEvo(Attack[Search]):
+    """Finds few pixels that fool a model, from its labels alone.
+
+    It keeps one adversarial image. A query removes the pixels that seem least useful, in a
+    number that follows the recent rate of success. When only single pixels can still go,
+    it also recolours and moves pixels, which opens new removals. docs/adaptive.md has the
+    method and its ablation. The defaults suit any image size and goal.
+
+    Attributes:
+        acceptance: The share of removals that should succeed.
+        size_weight: How much the logarithm of a pixel's change counts in its usefulness.
+        blame_weight: How much its part in failed removals counts.
+        patches: Whether neighbouring pixels tend to be removed together.
+        sharpen_rate: The share of removals that also sharpen the most useful pixels.
+        plateau_rate: The share of queries on the plateau that rearrange a pixel.
+        contrast: The chance that a channel of a starting pixel takes its farther extreme.
+    """
+
+    acceptance: float = 0.22
+    size_weight: float = 1.0
+    blame_weight: float = 1.0
+    patches: bool = True
+    sharpen_rate: float = 0.15
+    plateau_rate: float = 0.6
+    contrast: float = 0.9
+
+    norm = "l0"
+    needs_scores = False
+
+    def __post_init__(self) -> None:
+        for name in ("acceptance", "sharpen_rate", "plateau_rate", "contrast"):
+            require_between(name, getattr(self, name), 0, 1)
+        for name in ("size_weight", "blame_weight"):
+            require_between(name, getattr(self, name), 0, 100)
+        require_choice("patches", self.patches, (True, False))
+
+    def init(self, task: Task) -> Search:
+        starts.require_start_if_targeted(task)
+        return Search(
+            image=task.origin,
+            pixels=masks.size(changed_pixels(task.origin, task.source)),
+            has_start=jnp.asarray(task.start is not None),
+            scatter_size=jnp.float32(_FIRST_SCATTER),
+            scatters=jnp.int32(0),
+            share=jnp.float32(_FIRST_SHARE),
+            blame=jnp.zeros(task.source.shape[:2], jnp.float32),
+            needed=jnp.zeros(task.source.shape[:2], bool),
+        )
+
+    def ask(self, search: Search, task: Task) -> Image:
+        _, noise_key, move_key = jax.random.split(task.key, 3)
+        changed = changed_pixels(search.image, task.source)
+        noise = jax.random.normal(noise_key, changed.shape, jnp.float32)
+        suspect = masks.highest_one(noise - 1.5 * search.blame, changed)
+        query = jnp.where(
+            self._rearranges(search, task, changed),
+            moves.rearranged(move_key, search.image, task.source, changed, suspect, noise),
+            self._removal(move_key, search, task, changed, noise),
+        )
+        if task.start is not None:
+            return query
+        return jnp.where(search.has_start, query, self._scatter(move_key, search, task, noise))
+
+    def _scatter(self, key: Key, search: Search, task: Task, noise: Field) -> Image:
+        """Sets random pixels, mostly central ones, to colours far from their own."""
+        height, width = noise.shape
+        ranks = -moves.centre_preference(height, width, _SCATTER_SPREAD) - 3 * noise
+        count = search.scatter_size.astype(jnp.int32)
+        chosen = masks.lowest(ranks, jnp.ones(noise.shape, bool), count)
+        # If covering the whole image has failed, the farthest colours are not the answer.
+        contrast = jnp.where(count > noise.size, 0.5, self.contrast)
+        far = (
+            jax.random.bits(key, task.source.shape, jnp.uint8).astype(jnp.float32) < 256 * contrast
+        )
+        farthest = moves.farthest_colours(task.source)
+        return jnp.where(chosen[..., None], jnp.where(far, farthest, 1 - farthest), task.source)
+
+    def _removal(self, key: Key, search: Search, task: Task, changed: Mask, noise: Field) -> Image:
+        patch_key, sharpen_key = jax.random.split(key)
+        size = search.pixels
+        if self.patches:
+            noise = jnp.where(size > _FEWEST_FOR_PATCHES, moves.patchwise(patch_key, noise), noise)
+        change = jnp.sum(jnp.square(search.image - task.source), axis=-1)
+        usefulness = (
+            self.size_weight * jnp.log(change + 1e-12) / 2
+            + self.blame_weight * search.blame
+            + _NOISE * noise
+        )
+        count = jnp.clip(
+            jnp.round(search.share * size.astype(jnp.float32)).astype(jnp.int32), 1, size - 1
+        )
+        untried = changed & ~search.needed
+        removed = masks.lowest(
+            usefulness, jnp.where(masks.size(untried) >= count, untried, changed), count
+        )
+        sharpens = jax.random.uniform(sharpen_key, (), jnp.float32) < self.sharpen_rate
+        boosted = masks.lowest(-usefulness, changed, count) & sharpens
+        image = jnp.where(boosted[..., None], moves.sharpened(search.image), search.image)
+        return jnp.where(removed[..., None], task.source, image)
+
+    def _rearranges(self, search: Search, task: Task, changed: Mask) -> Flag:
+        """Says whether this query keeps the count of pixels. `ask` and `tell` agree on it."""
+        draw = jax.random.uniform(jax.random.split(task.key, 3)[0], (), jnp.float32)
+        on_plateau = search.share * search.pixels.astype(jnp.float32) < _PLATEAU_PIXELS
+        exhausted = ~jnp.any(changed & ~search.needed)
+        return (self.plateau_rate > 0) & (exhausted | (on_plateau & (draw < self.plateau_rate)))
+
+    def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
+        changed, kept = (changed_pixels(image, task.source) for image in (search.image, query))
+        removed, added = changed & ~kept, kept & ~changed
+
+        # A pixel that moves takes its blame along.
+        carried = jnp.where(added, jnp.sum(search.blame, where=removed), search.blame)
+        rearranged = search._replace(blame=jnp.where(answer, _BLAME_FADE * carried, search.blame))
+
+        alone = masks.size(removed) == 1
+        surprise = answer.astype(jnp.float32) - self.acceptance
+        one_pixel = 1 / jnp.maximum(search.pixels, 1).astype(jnp.float32)
+        thinned = search._replace(
+            share=jnp.clip(
+                search.share * jnp.exp(_SHARE_LEARNING_RATE * surprise), one_pixel / 2, 0.5
+            ),
+            blame=search.blame + jnp.where(removed & ~answer, jnp.where(alone, 1, _GROUP_BLAME), 0),
+            needed=search.needed | (removed & alone),
+        )
+
+        scattered = search._replace(
+            scatter_size=jnp.minimum(_SCATTER_GROWTH * search.scatter_size, 2 * changed.size),
+            scatters=search.scatters + 1,
+        )
+        search = select(
+            search.has_start,
+            select(self._rearranges(search, task, changed), rearranged, thinned),
+            scattered,
+        )
+        return search._replace(
+            image=jnp.where(answer, query, search.image),
+            has_start=search.has_start | answer,
+            needed=search.needed & ~answer,
+            pixels=jnp.where(answer, masks.size(kept), search.pixels),
+        )
+
+    def status(self, search: Search) -> Count:
+        return first_status(
+            (search.pixels == 1, Status.CONVERGED),
+            (~search.has_start & (search.scatters >= _MOST_SCATTERS), Status.NO_START_FOUND),
+        )

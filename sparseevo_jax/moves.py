@@ -1,0 +1,80 @@
+"""The changes that AdaptiveSparseEvo tries on an image."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from querax.types import Field, Image, Key, Mask, Scalar
+from sparseevo_jax import masks
+
+_SHARPENING = 0.6
+_BLUR_SIDE = 7
+_SMALLEST_PATCH = 3.0
+_PATCHES_ACROSS = 3.0  # At the largest scale.
+
+
+def farthest_colours(source: Image) -> Image:
+    """Returns the corner of the colour cube that is farthest from each pixel."""
+    return (source < 0.5).astype(jnp.float32)
+
+
+def centre_preference(height: int, width: int, spread: float) -> Field:
+    """Returns the logarithm of a Gaussian over the image, `spread` of its side wide."""
+    rows, columns = ((jnp.arange(n, dtype=jnp.float32) + 0.5) / n - 0.5 for n in (height, width))
+    return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * spread**2)
+
+
+def patchwise(key: Key, noise: Field) -> Field:
+    """Makes `noise` nearly constant on the cells of a grid of random scale and offset."""
+    height, width = noise.shape
+    scale, row_offset, column_offset = jax.random.uniform(key, (3,), jnp.float32)
+    largest = max(max(height, width) / _PATCHES_ACROSS, _SMALLEST_PATCH)
+    side = _SMALLEST_PATCH * (largest / _SMALLEST_PATCH) ** scale
+    rows, columns = (
+        (jnp.arange(count, dtype=jnp.float32) / side + offset).astype(jnp.int32)
+        for count, offset in ((height, row_offset), (width, column_offset))
+    )
+    return noise[rows][:, columns] + 0.05 * noise
+
+
+def sharpened(image: Image) -> Image:
+    """Pushes each pixel away from the mean of its surroundings."""
+    height, width, _ = image.shape
+    padded = jnp.pad(image, (*2 * [(_BLUR_SIDE // 2,) * 2], (0, 0)), mode="edge")
+    strips = sum(padded[shift : shift + height] for shift in range(_BLUR_SIDE))
+    blurred = sum(strips[:, shift : shift + width] for shift in range(_BLUR_SIDE))  # type: ignore[index]
+    return image + _SHARPENING * (image - blurred / _BLUR_SIDE**2)
+
+
+def rearranged(
+    key: Key, image: Image, source: Image, changed: Mask, pixel: Mask, noise: Field
+) -> Image:
+    """Changes one `pixel` and keeps the count. It takes a colour at the cube's corners.
+
+    With equal chances the pixel has a channel flipped, steps to a free neighbour, or
+    moves next to another changed pixel, whose colour it takes half of the time.
+    """
+    kind, copies, channel = jax.random.uniform(key, (3,), jnp.float32)
+    flips, steps = kind < 1 / 3, kind < 2 / 3
+    anchor = jnp.where(steps, pixel, masks.highest_one(noise[::-1, ::-1], changed))
+    neighbour = masks.highest_one(noise, masks.around(anchor) & ~changed)
+    flips |= ~jnp.any(neighbour)
+    destination = jnp.where(flips, pixel, neighbour)
+
+    def colour_at(where: Mask, colours: Image) -> Float[Array, " channels"]:
+        return jnp.round(jnp.sum(colours, axis=(0, 1), where=where[..., None]))
+
+    own = colour_at(pixel, image)
+    moved = jnp.where(
+        steps | (copies < 0.5),
+        colour_at(anchor, image),
+        colour_at(destination, farthest_colours(source)),
+    )
+    colour = jnp.where(flips, jnp.where(_one_of(len(own), channel), 1 - own, own), moved)
+    return jnp.where(
+        destination[..., None], colour[None, None], jnp.where(pixel[..., None], source, image)
+    )
+
+
+def _one_of(count: int, draw: Scalar) -> Bool[Array, " count"]:
+    return jnp.arange(count, dtype=jnp.int32) == (draw * count).astype(jnp.int32)
