@@ -1,29 +1,32 @@
-"""Reads image files as a viewer shows them, at a model's size."""
+"""Reads image files as a viewer shows them, at a model's size, and writes PNG."""
 
+import io
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 from PIL import Image, ImageOps
 
 Resize = Literal["squash", "crop"]
-Pixels = UInt8[np.ndarray, "height width 3"]
+Pixels = UInt8[np.ndarray, "height width channels"]
 
 _CROP_SHARE = 224 / 256
 
 
-def read_image(path: Path, size: int, resize: Resize = "squash") -> Pixels:
-    """Returns a square RGB image.
+def read_image(path: Path, shape: Sequence[int], resize: Resize = "squash") -> Pixels:
+    """Returns the picture in a file, upright and over a white background.
 
     Args:
         path: Any file that Pillow reads, of at most about 89 million pixels.
-        size: The side of the result.
-        resize: "squash" ignores the aspect ratio, as GSBA^K does. "crop" scales the shorter
-            side to 256/224 of `size` and takes the centre, as SparseEvo does. An image that
-            is `size` by `size` already is left as it is.
+        shape: The height, width and channels of the result: 1 for greyscale, or 3 for RGB.
+        resize: "squash" ignores the aspect ratio, as GSBA^K does. "crop" keeps it and
+            takes the central 224/256, as SparseEvo does. Both leave an image of the right
+            size as it is.
     """
+    height, width, channels = shape
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
@@ -34,11 +37,20 @@ def read_image(path: Path, size: int, resize: Resize = "squash") -> Pixels:
     except (OSError, SyntaxError, ValueError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from error
     box: tuple[float, float, float, float] = (0, 0, *image.size)
-    if resize == "crop" and image.size != (size, size):
-        side = min(image.size) * _CROP_SHARE
-        left, top = (image.width - side) / 2, (image.height - side) / 2
-        box = (left, top, left + side, top + side)
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    if resize == "crop" and image.size != (width, height):
+        zoom = min(image.width / width, image.height / height) * _CROP_SHARE
+        left, top = (image.width - zoom * width) / 2, (image.height - zoom * height) / 2
+        box = (left, top, image.width - left, image.height - top)
+    image = image.resize((width, height), Image.Resampling.BILINEAR, box)
+    return np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(shape)
+
+
+def to_png(image: Float[np.ndarray, "height width channels"]) -> bytes:
+    """Encodes a greyscale or RGB image in [0, 1], rounding it to 8 bits."""
+    pixels = np.round(image * 255).astype(np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()
 
 
 def _as_shown(file: Image.Image) -> Image.Image:

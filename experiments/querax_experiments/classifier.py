@@ -1,0 +1,97 @@
+"""Loads the model that `--model` names, and identifies its weights."""
+
+import dataclasses
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+import querax_models
+from querax import HostModel
+from querax.checks import evaluate
+from querax.models import Model, as_model
+from querax_experiments.classes import Classes
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """A model, with what the command line needs to know about it.
+
+    Attributes:
+        model: The model.
+        classes: Its classes, without names if it is a user's.
+        image_size: The side of its images; None if it is a user's.
+        weights_sha256: None for a host model whose weights are out of sight.
+    """
+
+    model: Model
+    classes: Classes
+    image_size: int | None
+    weights_sha256: str | None
+
+
+def load_classifier(name: str, weights: str | None) -> Classifier:
+    """Loads a built-in model, or calls a user's `package.module:function` for one."""
+    if ":" not in name:
+        card, file = querax_models.card(name), querax_models.weights_file(name, weights)
+        model = as_model(querax_models.load(name, file))
+        classes = Classes(card.class_names, card.wordnet_ids)
+        return Classifier(model, classes, card.image_size, file_sha256(Path(file)))
+    model = as_model(_call_factory(name))
+    digest = file_sha256(Path(weights)) if weights else _parameters_sha256(model)
+    return Classifier(model, Classes(()), None, digest)
+
+
+def _call_factory(name: str) -> Any:
+    module, _, function = name.partition(":")
+    # As with `python -m`, modules in the working directory can be found.
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return getattr(importlib.import_module(module), function)()
+    except Exception as error:
+        raise ValueError(f"cannot load the model {name}: {describe(error)}") from error
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _parameters_sha256(model: Model) -> str | None:
+    leaves = [] if isinstance(model, HostModel) else jax.tree.leaves(model)
+    digest = hashlib.sha256()
+    for leaf in leaves:
+        if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
+            digest.update(np.asarray(leaf).tobytes())
+    return digest.hexdigest() if leaves else None
+
+
+def outputs_for(model: Model, images: np.ndarray) -> np.ndarray:
+    """Evaluates the model, and reports any failure as the model's."""
+    try:
+        return evaluate(model, images)
+    except Exception as error:
+        message = f"the model failed on images shaped {images.shape}: {describe(error)}"
+        raise ValueError(message) from error
+
+
+def top_labels(model: Model, images: np.ndarray, count: int) -> Int[np.ndarray, "images count"]:
+    """Returns up to `count` of the model's best labels for each image, best first."""
+    output = outputs_for(model, images)
+    if model.outputs == "labels" and np.issubdtype(output.dtype, np.integer):
+        return output.reshape(len(images), -1)[:, :count]
+    if model.outputs == "labels" or output.ndim != 2:
+        raise ValueError(
+            f"the model returned {output.dtype} shaped {output.shape}, which does not fit "
+            f"outputs={model.outputs!r}: scores are [B, classes], and labels are integers"
+        )
+    return np.argsort(-output.astype(np.float64), axis=1, kind="stable")[:, :count]

@@ -1,0 +1,58 @@
+"""The `querax` command."""
+
+import errno
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from absl import flags
+
+_COMMANDS = {
+    "demo": "attack a photograph with both kinds of attack, and draw the results",
+    "attack": "attack a folder of images, or resume doing so",
+    "report": "turn runs into tables, curves and a web page",
+    "verify": "evaluate a run's successes again",
+}
+_USAGE = "usage: querax COMMAND [--help]\n\n" + "\n".join(
+    f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. A user's mistake ends in one line."""
+    name, *arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("help", "--help", "-h"):
+        print(_USAGE)
+        return 0
+    if name not in _COMMANDS:
+        return _fail(f"unknown command {name!r}; choose from {', '.join(_COMMANDS)}", 2)
+    command = importlib.import_module(f"querax_experiments.commands.{name}")
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    command.define_flags(values)
+    if {"--help", "-h"} & set(arguments):
+        print(f"{command.__doc__}\n{values.get_help(include_special_flags=True)}")
+        return 0
+    logging.basicConfig(format="querax: %(message)s", force=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: logging.warning("%s", message)  # type: ignore[assignment,misc]
+            return command.main(values, values(["querax", *arguments])[1:])
+    except KeyboardInterrupt:
+        return _fail("interrupted" + "; the same command resumes the run" * (name == "attack"), 130)
+    except (flags.Error, ValueError, OSError, MemoryError) as error:
+        if os.environ.get("QUERAX_TRACEBACK"):
+            raise
+        if isinstance(error, UnicodeDecodeError):
+            return _fail(f"a flagfile or table is not UTF-8 text; save it as UTF-8 ({error})", 2)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _fail(f"{error}; make room, and repeat the command to go on", 1)
+        return _fail(str(error), 2 if isinstance(error, flags.Error) else 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print("querax:", " ".join(message.split()), file=sys.stderr)
+    return status

@@ -1,0 +1,170 @@
+"""usage: querax attack --model=NAME --images=FOLDER --out=RUN [flags]
+
+Attacks every image in a folder and stores the results. Repeat the command to resume.
+"""
+
+import datetime
+import functools
+from pathlib import Path
+
+import jax
+from absl import flags
+
+from querax import inputs
+from querax_experiments import folders, planning
+from querax_experiments.catalog import ATTACKS, parse_attack
+from querax_experiments.classes import Classes, read_class_names
+from querax_experiments.classifier import load_classifier
+from querax_experiments.manifest import Settings
+from querax_experiments.report import formats, outcomes, tables
+from querax_experiments.runner import Runner
+from querax_experiments.store import RunFolder
+
+_GOALS = ("untargeted", "targeted")
+_LARGEST = 2**31 - 1
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    text, listing, integer, boolean, choice = (
+        functools.partial(define, flag_values=values)
+        for define in (
+            flags.DEFINE_string,
+            flags.DEFINE_list,
+            functools.partial(flags.DEFINE_integer, upper_bound=_LARGEST),
+            flags.DEFINE_boolean,
+            flags.DEFINE_enum,
+        )
+    )
+    text("model", None, "A built-in model, or package.module:function that returns yours.")
+    text("weights", None, "A checkpoint for a built-in model. For yours, a file to hash.")
+    text("class_names", None, "A comma-separated list, or a file with a name on each line.")
+    text("image_size", None, "The model's input, as SIDE or HEIGHTxWIDTH.")
+    choice("channels", "3", ["1", "3"], "Whether the model takes greyscale or RGB.")
+    choice("resize", "squash", ["squash", "crop"], "How images are brought to that size.")
+    text("images", None, "A folder of class folders. The model labels images outside them.")
+    text("labels", None, "A CSV file of image,label rows, in place of class folders.")
+    integer("limit", None, "Attack a seeded random sample of this many images.", lower_bound=1)
+    text("out", None, "The run folder.")
+
+    names = ", ".join(ATTACKS)
+    listing("attack", "adaptive_gsbak", f"Any of {names}. Settings follow as :name=value.")
+    listing("goal", None, "untargeted (the default), targeted, or both.")
+    listing("k", None, "The K of each top-K goal. The default is 1.")
+    listing("targets", None, "Target classes. The default is another image's top K.")
+    integer("budget", 5000, "The most queries for each image.", lower_bound=0)
+    integer("seed", 0, "The seed of the sample, the targets and the attacks.", lower_bound=0)
+    boolean("quantize", False, "Find 8-bit results, which survive being saved as PNG.")
+
+    boolean("check", True, "Check the model before the run.")
+    integer("batch_size", None, "How many images to attack at once.", lower_bound=1)
+    integer("checkpoint_seconds", 60, "The time between checkpoints.", lower_bound=0)
+    text("shard", None, "INDEX/COUNT, from 0: do one share of the run, as in a job array.")
+    boolean("distributed", False, "Take the shard from jax.distributed.")
+    text("coordinator", None, "HOST:PORT of process 0, where JAX cannot detect the cluster.")
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> int:
+    if arguments:
+        raise flags.Error(f"unexpected argument {arguments[0]!r}; flags look like --name=value")
+    for name in ("model", "images", "out"):
+        if not values[name].value:
+            raise flags.Error(f"--{name} is required")
+    shard, shard_count = _shard(values)
+    request, folder = _request(values, shard_count), RunFolder(Path(values.out))
+    with folder.writing(shard):
+        with folder.planning():
+            if not folder.exists:
+                folder.save_manifest(planning.plan(request))
+            elif differences := planning.differences(request, folder.manifest()):
+                raise ValueError(
+                    f"{folder.path} holds another run ({'; '.join(differences)}); "
+                    "repeat its command to resume it, or give --out a new folder"
+                )
+        manifest = folder.manifest()
+        print(tables.describe_run(manifest), flush=True)
+        Runner(request, manifest, shard, values.checkpoint_seconds).run(folder)
+    if finished := outcomes.read_runs([folder]):
+        print(formats.to_text(tables.summary(finished)))
+    print(f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}")
+    return 0
+
+
+def _shard(values: flags.FlagValues) -> tuple[int, int]:
+    index, _, count = (values.shard or "0/1").partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise flags.Error(f"--shard must be INDEX/COUNT with INDEX below COUNT, not {values.shard}")
+    if not (values.distributed or values.coordinator):
+        return int(index), int(count)
+    # Hosts exchange nothing, so no collectives are set up, and a fast one may wait for days.
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    patience = int(datetime.timedelta(days=20).total_seconds())
+    if values.coordinator:
+        jax.distributed.initialize(
+            values.coordinator,
+            num_processes=int(count),
+            process_id=int(index),
+            cluster_detection_method="deactivate",
+            shutdown_timeout_seconds=patience,
+        )
+    else:
+        jax.distributed.initialize(shutdown_timeout_seconds=patience)
+    return jax.process_index(), jax.process_count()
+
+
+def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
+    attacks = _distinct("attack", values.attack)
+    for attack in attacks:
+        parse_attack(attack)
+    goals = _distinct("goal", values.goal or [_GOALS[bool(values.targets)]])
+    if not set(goals) <= set(_GOALS):
+        raise flags.Error(f"--goal must be untargeted, targeted or both, not {','.join(goals)}")
+    ks = _positive_integers("k", _distinct("k", values.k or [str(len(values.targets or "1"))]))
+    if values.targets and (goals != ["targeted"] or ks != [len(values.targets)]):
+        raise flags.Error("--targets needs --goal=targeted, and --k equal to their number")
+    folder = Path(values.images)
+    files = folders.list_images(folder)
+
+    classifier = load_classifier(values.model, values.weights)
+    classes = classifier.classes
+    if values.class_names:
+        classes = Classes(read_class_names(values.class_names))
+    if not (size := values.image_size or classifier.image_size):
+        raise flags.Error("--image_size is required for your own model")
+    sides = _positive_integers("image_size", str(size).lower().split("x", 1))
+    settings = Settings(
+        model=values.model,
+        attack=attacks,
+        goal=goals,
+        k=ks,
+        targets=[classes.label(name) for name in values.targets or []],
+        budget=values.budget,
+        seed=values.seed,
+        quantize=values.quantize,
+        limit=values.limit,
+        image_size=[sides[0], sides[-1]],
+        channels=int(values.channels),
+        resize=values.resize,
+        class_names=list(classes.names),
+        shard_count=shard_count,
+    )
+    inputs.require_image_shape("--image_size", settings.image_shape)
+    if values.labels:
+        labels = folders.labels_from_table(files, classes, Path(values.labels))
+    else:
+        labels = folders.labels_from_folders(files, classes)
+    weights = values.weights and str(Path(values.weights).absolute())
+    return planning.Request(
+        settings, classifier, weights, folder, labels, values.batch_size, values.check
+    )
+
+
+def _distinct(name: str, items: list[str]) -> list[str]:
+    if not items:
+        raise flags.Error(f"--{name} is empty")
+    return list(dict.fromkeys(items))
+
+
+def _positive_integers(name: str, items: list[str]) -> list[int]:
+    if not all(item.isdecimal() and 0 < int(item) <= _LARGEST for item in items):
+        raise flags.Error(f"--{name} takes whole numbers from 1, not {','.join(items)}")
+    return [int(item) for item in items]

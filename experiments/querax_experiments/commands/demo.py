@@ -1,0 +1,85 @@
+"""usage: querax demo [--budget=N] [--out=FILE]
+
+Attacks a photograph on a pretrained ResNet-18, first from scores and then from labels alone.
+"""
+
+from pathlib import Path
+
+import jax
+import matplotlib
+import numpy as np
+from absl import flags
+from matplotlib import cbook
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+import querax
+from gsbak_jax import AdaptiveGSBAK
+from querax.eight_bit import LEVELS
+from querax_experiments.classes import short_name
+from querax_experiments.classifier import load_classifier, top_labels
+from querax_experiments.images import read_image
+from querax_experiments.report import curves, gallery
+from sparseevo_jax import AdaptiveSparseEvo
+
+_ATTACKS = {"from scores": AdaptiveGSBAK(), "from labels": AdaptiveSparseEvo()}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_integer(
+        "budget", 800, "Queries for each attack.", lower_bound=1, flag_values=values
+    )
+    flags.DEFINE_string("out", "querax-demo.png", "The picture to write.", flag_values=values)
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> int:
+    if arguments:
+        raise flags.Error(f"unexpected argument {arguments[0]!r}; the demo needs none")
+    out = Path(values.out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    classifier = load_classifier("resnet18", None)
+    photograph = Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    source = LEVELS[read_image(photograph, (224, 224, 3))]
+
+    def classify(image: np.ndarray) -> tuple[int, str]:
+        label = int(top_labels(classifier.model, image[None], 1)[0, 0])
+        return label, short_name(classifier.classes.names, label)
+
+    label, name = classify(source)
+    print(f'ResNet-18 labels the photograph "{name}".', flush=True)
+    panels = []
+    for knowledge, attack in _ATTACKS.items():
+        title = f"{type(attack).__name__}, {knowledge}"
+        result = _run(title, attack, classifier.model, source, label, values.budget)
+        image, outcome = result.adversarial[0], "nothing found"
+        if result.found[0]:
+            distance = gallery.describe_distance(attack.norm, result.distance[0])
+            outcome = f'"{classify(image)[1]}", {distance}'
+        print(f"{title}: {outcome}, {result.queries[0]} queries.", flush=True)
+        difference = gallery.magnified_difference(attack.norm, source, image)
+        panels += [(source, f'source\n"{name}"'), (image, f"{title}\n{outcome}"), difference]
+
+    with matplotlib.rc_context(curves.STYLE):
+        figure = Figure(figsize=(9, 6.8))
+        for axes, (picture, caption) in zip(figure.subplots(2, 3).flat, panels, strict=True):
+            axes.imshow(np.clip(picture, 0, 1), interpolation="nearest")
+            axes.set_title(caption)
+            axes.set_axis_off()
+        figure.savefig(out)
+    print(f"Wrote {out}.")
+    return 0
+
+
+def _run(
+    title: str, attack: querax.Attack, model: object, source: np.ndarray, label: int, budget: int
+) -> querax.Result:
+    with tqdm(total=budget, desc=title, unit="query", leave=False, disable=None) as bar:
+        return querax.run(
+            attack,
+            model,
+            source[None],
+            querax.untargeted([label]),
+            key=jax.random.key(0),
+            budget=budget,
+            progress=lambda queries: bar.update(queries - bar.n),
+        )

@@ -1,0 +1,1 @@
+"""Turns stored runs into tables, curves and a web page."""

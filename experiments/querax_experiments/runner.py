@@ -1,0 +1,153 @@
+"""Works through one shard of a run, batch by batch, from wherever it last stopped."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+import querax
+from querax import eight_bit
+from querax.batch import Batch
+from querax.checks import Checks
+from querax_experiments.cases import Case, job_cases, session_arguments
+from querax_experiments.classifier import describe, top_labels
+from querax_experiments.images import to_png
+from querax_experiments.manifest import Job, Manifest
+from querax_experiments.planning import Request
+from querax_experiments.store import Part, RunFolder, format_labels
+
+RESUME = "the same command resumes the run"
+
+
+class Runner:
+    """Attacks every `shard_count`-th image of each job, beginning with image `shard`."""
+
+    def __init__(
+        self, request: Request, manifest: Manifest, shard: int, checkpoint_seconds: float
+    ) -> None:
+        self._request, self._manifest, self._shard = request, manifest, shard
+        self._checkpoint_seconds = checkpoint_seconds
+        self._stop = threading.Event()
+
+    def run(self, folder: RunFolder) -> None:
+        batches = list(self._batches(folder))
+        pending = [(job, cases, part) for job, cases, part in batches if not part.path.exists()]
+        total, left = (
+            self._manifest.settings.budget * sum(len(cases) for _, cases, _ in some)
+            for some in (batches, pending)
+        )
+        progress = tqdm(total=total, initial=total - left, unit="query", unit_scale=True)
+        with progress, _stopping_on_signals(self._stop):
+            for job, cases, part in pending:
+                progress.set_description(job.name)
+                self._run_batch(job, cases, part, progress)
+
+    def _batches(self, folder: RunFolder) -> Iterator[tuple[Job, list[Case], Part]]:
+        settings, size = self._manifest.settings, self._manifest.batch_size
+        for job in self._manifest.jobs:
+            cases = job_cases(job, settings, self._manifest.sources)
+            cases = cases[self._shard :: settings.shard_count]
+            for index, first in enumerate(range(0, len(cases), size)):
+                yield job, cases[first : first + size], folder.part(job, self._shard, index)
+
+    def _run_batch(self, job: Job, cases: list[Case], part: Part, progress: tqdm) -> None:
+        model = self._request.classifier.model
+        arguments = session_arguments(job, self._manifest.settings, self._request.folder, cases)
+        checks, batch_size = Checks(clearance=job.clearance), self._manifest.batch_size
+        batch = querax.Session(
+            model=model, batch_size=batch_size, check=checks, **arguments
+        ).batch()
+        before = progress.n
+        if (checkpoint := part.load_checkpoint()) is not None:
+            batch.restore(checkpoint)
+            # Queries made earlier must not count towards the rate, or the time left.
+            progress.initial += batch.settled_queries
+            progress.n = progress.last_print_n = before + batch.settled_queries
+
+        saved_at = time.monotonic()
+        while not batch.done:
+            if self._stop.is_set():
+                part.save_checkpoint(batch.snapshot())
+                raise KeyboardInterrupt
+            with self._saving_if_the_host_fails(batch, part):
+                batch.advance()
+            progress.update(before + batch.settled_queries - progress.n)
+            if time.monotonic() - saved_at >= self._checkpoint_seconds:
+                part.save_checkpoint(batch.snapshot())
+                saved_at = time.monotonic()
+
+        result = batch.result()
+        top_after = np.zeros((len(cases), 0), int)
+        if self._manifest.settings.budget > 0:
+            with self._saving_if_the_host_fails(batch, part):
+                top_after = top_labels(model, result.adversarial, len(cases[0].source.top))
+        _save(part, cases, arguments["images"], result, top_after)
+
+    @contextlib.contextmanager
+    def _saving_if_the_host_fails(self, batch: Batch, part: Part) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(self._request.classifier.model, querax.HostModel):
+                raise
+            part.save_checkpoint(batch.snapshot())
+            cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+            raise ValueError(f"the model raised {describe(cause)}; {RESUME}") from error
+
+
+def _save(
+    part: Part, cases: list[Case], sources: np.ndarray, result: querax.Result, top_after: np.ndarray
+) -> None:
+    # A picture is written only if reading it back gives the very image that was verified.
+    levels = np.round(result.adversarial * 255).astype(np.uint8)
+    exact = np.all(eight_bit.LEVELS[levels] == result.adversarial, axis=(1, 2, 3))
+    has_picture = exact & result.found & result.attacked
+    names = [f"{row}.png" if wanted else "" for row, wanted in enumerate(has_picture)]
+    # The leading "./" keeps a spreadsheet from taking a file name for a formula.
+    rows = pd.DataFrame(
+        {
+            "image": [f"./{case.source.file}" for case in cases],
+            "labels": [format_labels(case.source.labels) for case in cases],
+            "targets": [format_labels(case.targets) for case in cases],
+            "start": [f"./{case.start.file}" if case.start else "" for case in cases],
+            "status": [querax.Status(code).name.lower() for code in result.status],
+            "found": result.found,
+            "distance": result.distance,
+            "queries": result.queries,
+            "top_before": [format_labels(case.source.top) for case in cases],
+            "top_after": [format_labels(top) for top in top_after.tolist()],
+            "png": names,
+            **result.diagnostics,
+        }
+    )
+    history = pd.DataFrame(result.history._asdict()).rename(columns={"image": "row"})
+    images = {"source": sources, "adversarial": result.adversarial}
+    pictures = {
+        name: to_png(image) for name, image in zip(names, result.adversarial, strict=True) if name
+    }
+    part.save(rows, history, images, pictures)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+    """Turns a first Ctrl-C or SIGTERM into a request to stop. A second acts as usual."""
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def request_stop(*_: Any) -> None:
+        stop.set()
+        restore()
+
+    previous = {n: signal.signal(n, request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        restore()

@@ -1,0 +1,125 @@
+"""Runs the `querax` command on folders of small images."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+import querax
+import toys
+from querax_experiments import cli
+
+TESTS = Path(__file__).parent
+CLASS_NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
+
+
+def write_images(folder, count=5, names=None, seed=0):
+    """Saves images in the class folders that the toy model agrees with."""
+    images = toys.pictures(len(names) if names else count, seed=seed)
+    for index, (image, label) in enumerate(zip(images, toys.ranking(images)[:, 0], strict=True)):
+        path = folder / CLASS_NAMES[label] / (names[index] if names else f"{index}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.round(image * 255).astype(np.uint8)).save(path, "PNG")
+    return folder
+
+
+def attack_command(images, out, *flags):
+    """Later flags override these. The host model spares each test a compilation of the loop."""
+    return [
+        "attack",
+        "--model=toys:host_model",
+        "--image_size=8",
+        f"--class_names={','.join(CLASS_NAMES)}",
+        "--budget=100",
+        "--batch_size=4",
+        f"--images={images}",
+        f"--out={out}",
+        *flags,
+    ]
+
+
+def attack(images, out, *flags):
+    return cli.main(attack_command(images, out, *flags))
+
+
+def launch(arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-m", "querax_experiments", *arguments],
+        cwd=TESTS,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def read_run(*folders):
+    """Reads runs as docs/run-format.md says, into one row for each job and image."""
+    tables = []
+    for part in (path.parent for folder in folders for path in Path(folder).glob("*/*/rows.csv")):
+        rows = pd.read_csv(part / "rows.csv", dtype=str, keep_default_na=False)
+        history = pd.read_csv(part / "history.csv")
+        with np.load(part / "images.npz") as images:
+            rows["adversarial"] = [image.tobytes() for image in images["adversarial"]]
+        rows["history"] = [
+            history[history.row == row].to_numpy()[:, 1:].tolist() for row in rows.index
+        ]
+        tables.append(rows.drop(columns="png").assign(job=part.parent.name))
+    return pd.concat(tables).sort_values(["job", "image"], ignore_index=True)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if ".locks" not in path.parts}
+
+
+def wait_for(path, process):
+    deadline = time.monotonic() + 300
+    while not path.exists():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def model():
+    """The toy model. On call number PAUSE_AT it makes the file PAUSED, and waits for it to go."""
+    calls = 0
+
+    def logits(images):
+        nonlocal calls
+        calls += 1
+        if calls == int(os.environ.get("FAIL_AT", 0)):
+            raise ConnectionError("the service is down")
+        if calls == int(os.environ.get("PAUSE_AT", 0)):
+            paused = Path(os.environ["PAUSED"])
+            paused.touch()
+            while paused.exists():
+                time.sleep(0.02)
+        return toys.logits(images) + float(os.environ.get("DRIFT", 0)) * np.arange(6)
+
+    return querax.HostModel(logits)
+
+
+def random_model():
+    return querax.HostModel(lambda x: toys.logits(x) + np.random.default_rng().normal(size=6))
+
+
+def probabilities_model():
+    return querax.HostModel(lambda images: toys.softmax(toys.logits(images)))
+
+
+def labels_model():
+    return querax.HostModel(lambda images: toys.ranking(images)[:, 0], outputs="labels")
+
+
+def constant_model():
+    return querax.HostModel(lambda images: np.tile(np.arange(6.0), (len(images), 1)))
+
+
+def other_model():
+    return toys.exact(seed=2)

@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.fft
+
+import querax
+import toys
+from gsbak_jax import GSBAK, AdaptiveGSBAK, boundary, dct, estimators
+from gsbak_jax.estimators import Reading
+
+OPTIMUM = np.array([toys.l2_optimum(image) for image in toys.pictures()])
+
+
+def reading(targets=(), adversarial=False, gap=0.0):
+    return Reading(jnp.asarray(adversarial), jnp.float32(0), jnp.float32(gap), jnp.array(targets))
+
+
+def test_probes_hold_only_the_lowest_frequencies_at_unit_variance():
+    noise = dct.low_frequency_noise(toys.KEY, (64, 50, 3), 4)
+    spectrum = scipy.fft.dctn(np.asarray(noise), axes=(0, 1), norm="ortho")
+    assert spectrum[:16, :12].std() == pytest.approx(1, abs=0.1)
+    spectrum[:16, :12] = 0
+    assert np.abs(spectrum).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("probe", "walk", "on_boundary"),
+    [
+        (reading([0.11, 0.09, 0.13], True), 3 * 0.03, 3 * 0.03),
+        (reading([0.09, 0.07, 0.15], True), 2 * -0.02, 1 * 0.03),
+        (reading([0.09, 0.07, 0.11], True), 3 * -0.03, 0),
+        (reading([0.09, 0.07, 0.11], False), 3 * -0.03, 3 * -0.03),
+    ],
+)
+def test_targeted_weights_follow_equations_9_and_12(probe, walk, on_boundary):
+    anchor = reading([0.10, 0.08, 0.12])
+    assert estimators.targeted_walk(anchor, probe) == pytest.approx(walk, abs=1e-6)
+    assert estimators.targeted_boundary(anchor, probe) == pytest.approx(on_boundary, abs=1e-6)
+
+
+def test_untargeted_weights_follow_equations_10_and_13():
+    assert estimators.untargeted_walk(reading(gap=-0.5), reading(gap=-0.25)) == 0.25
+    assert estimators.untargeted_boundary(reading(gap=0.5), reading(gap=-0.25)) == -0.25
+
+
+def test_the_running_sum_survives_tiny_and_zero_weights():
+    probes, weights = jnp.eye(4), np.float32([0, 1e-30, -4e-30, 2e-30])
+    total, largest = jnp.ones(4), jnp.float32(0)
+    for index in range(4):
+        total, largest = estimators.accumulate(total, largest, weights[index], probes[index])
+        if index == 0:
+            np.testing.assert_array_equal(total, probes[0])
+    np.testing.assert_allclose(total, [0, 0.25, -1, 0.5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("tilt", [0.2, 0.7, 1.2])
+def test_the_flat_search_finds_the_foot_of_a_plane(tilt):
+    """The anchor is (1, 0), on a plane whose normal is `tilt` away from it."""
+    bracket, normal = boundary.flat_search(), np.array([np.cos(tilt), np.sin(tilt)])
+    for _ in range(30):
+        point = np.array(boundary.coordinates(bracket))
+        outcome = boundary.narrow(bracket, jnp.asarray(point @ normal > normal[0]), 1.0, 1e-4)
+        bracket = outcome.bracket
+        if outcome.finished:
+            break
+    assert outcome.finished
+    assert bracket.adversarial_end == pytest.approx(tilt, abs=2e-4)
+
+
+def test_the_walk_takes_thirty_probes_and_a_step_of_the_papers_length():
+    recorder, image = toys.Recorder(), toys.pictures(1, (16, 16, 3))
+    result = toys.run(GSBAK(), querax.HostModel(recorder), image, check=False)
+    lengths = [np.linalg.norm(row - image[0]) for row in recorder.rows]
+    assert np.mean(lengths[1:31]) == pytest.approx(2e-4 * 0.226 * np.sqrt(48), rel=0.1)
+    assert lengths[31] == pytest.approx(6 * 0.226, rel=0.01)
+    cost, distance = (result.diagnostics[f"first_boundary_{n}"][0] for n in ("queries", "distance"))
+    assert result.distance_at(cost)[0] == pytest.approx(distance, rel=0.01)
+
+
+@pytest.mark.parametrize("targeted", [False, True])
+@pytest.mark.parametrize(("attack", "budget"), [(GSBAK(1), 4000), (AdaptiveGSBAK(), 1500)])
+def test_the_optimum_of_a_linear_classifier_is_reached(attack, budget, targeted):
+    images = toys.pictures()
+    # With two classes, both goals have the same optimum.
+    normal = toys.weights()[:, 0] - toys.weights()[:, 1]
+    lead = toys.logits(images)[:, 0] - toys.logits(images)[:, 1]
+    labels = (lead < 0).astype(int)
+    goal = querax.targeted(1 - labels) if targeted else querax.untargeted(labels)
+    model = querax.JaxModel(toys.exact_logits, toys.weights()[:, :2])
+    ratio = toys.run(attack, model, images, goal, budget=budget).distance / (
+        np.abs(lead) / np.linalg.norm(normal)
+    )
+    assert np.all((ratio > 0.999) & (ratio < 1.05))
+
+
+def test_the_adaptive_attack_needs_under_half_the_queries():
+    adaptive, published = toys.run(AdaptiveGSBAK(), budget=400), toys.run(GSBAK(1), budget=800)
+    assert np.all(adaptive.distance > 0.999 * OPTIMUM)
+    assert np.mean(np.log(adaptive.distance / published.distance)) < 0
+
+
+def _in_bfloat16(weights, images):
+    pixels = (images.reshape(len(images), -1) - 0.5).astype(jnp.bfloat16)
+    return pixels @ weights.astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        _in_bfloat16,
+        lambda weights, images: jnp.round(toys.exact_logits(weights, images), 2),
+        lambda weights, images: toys.exact_logits(weights, jnp.round(images * 255) / 255),
+    ],
+    ids=["bfloat16", "two decimals", "8-bit input"],
+)
+def test_adaptive_probes_grow_to_the_models_precision(apply):
+    model = querax.JaxModel(apply, toys.weights())
+    result = toys.run(AdaptiveGSBAK(), model, budget=800)
+    assert np.all(result.distance < 2 * toys.run(AdaptiveGSBAK(), budget=800).distance)
+    scores = jax.jit(apply)(toys.weights(), result.adversarial)
+    assert np.all(scores.argmax(axis=1) != toys.ranking(toys.pictures())[:, 0])

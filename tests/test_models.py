@@ -1,0 +1,158 @@
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from matplotlib import cbook
+
+import querax_models
+from querax_experiments.images import read_image
+from querax_models import winograd
+
+
+def resnet20_tensors():
+    rng, tensors = np.random.default_rng(0), {}
+
+    def add(conv, norm, inputs, outputs):
+        tensors[f"{conv}.weight"] = rng.normal(size=(outputs, inputs, 3, 3)) / (3 * inputs**0.5)
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"{norm}.{name}"] = rng.uniform(0.5, 1, outputs)
+
+    add("conv1", "bn1", 3, 16)
+    for stage, (inputs, width) in enumerate([(16, 16), (16, 32), (32, 64)], start=1):
+        for block in range(3):
+            name = f"layer{stage}.{block}"
+            add(f"{name}.conv1", f"{name}.bn1", width if block else inputs, width)
+            add(f"{name}.conv2", f"{name}.bn2", width, width)
+    tensors |= {"linear.weight": rng.normal(size=(10, 64)), "linear.bias": rng.normal(size=10)}
+    return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+
+
+def load_resnet20(tensors, path):
+    safetensors.numpy.save_file(tensors, path / "weights.safetensors")
+    return querax_models.load("cifar10_resnet20", weights=path / "weights.safetensors")
+
+
+def photographs(size):
+    path = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    views = [read_image(path, (size, size, 3), resize) for resize in ("squash", "crop")]
+    return np.stack(views) / np.float32(255)
+
+
+def torch_input(images):
+    import torch
+
+    normalized = (images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return torch.tensor(normalized.transpose(0, 3, 1, 2), dtype=torch.float32)
+
+
+def predict(model, images):
+    return jax.jit(lambda model, images: model(images))(model, images)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (6, 8), (7, 5)])
+def test_winograd_equals_direct_convolution(size):
+    rng = np.random.default_rng(0)
+    features, kernel = (
+        rng.normal(size=s).astype(np.float32) for s in [(2, *size, 4), (3, 3, 4, 5)]
+    )
+    layout = ("NHWC", "HWIO", "NHWC")
+    direct = jax.lax.conv_general_dilated(
+        features, kernel, (1, 1), "SAME", dimension_numbers=layout
+    )
+    fast = jax.jit(winograd.convolve)(features, list(winograd.transform_kernel(kernel)))
+    np.testing.assert_allclose(fast, direct, atol=1e-5)
+
+
+def test_module_prefixes_and_batch_counters_are_handled(tmp_path):
+    tensors = resnet20_tensors()
+    wrapped = {f"module.{name}": tensor for name, tensor in tensors.items()}
+    wrapped["module.bn1.num_batches_tracked"] = np.zeros(1, np.int64)
+    models = [load_resnet20(version, tmp_path) for version in (tensors, wrapped)]
+    plain, prefixed = (predict(model, photographs(32)) for model in models)
+    assert plain.shape == (2, 10)
+    np.testing.assert_array_equal(plain, prefixed)
+
+
+def test_missing_extra_and_misshapen_tensors_are_all_named(tmp_path):
+    tensors = resnet20_tensors() | {"extra": np.zeros(1), "linear.bias": np.zeros(7)}
+    del tensors["bn1.bias"]
+    with pytest.raises(
+        ValueError, match=r"missing: bn1.bias.*linear.bias is \(7,\).*unexpected: extra"
+    ):
+        load_resnet20(tensors, tmp_path)
+
+
+def test_load_says_what_is_wrong(tmp_path):
+    (tmp_path / "cut.safetensors").write_bytes(b"\x10\0\0")
+    with pytest.raises(ValueError, match="not a readable safetensors"):
+        querax_models.load("resnet18", tmp_path / "cut.safetensors")
+    with pytest.raises(FileNotFoundError, match="no weights file"):
+        querax_models.load("resnet18", tmp_path / "absent.pth")
+    with pytest.raises(ValueError, match="choose from resnet18"):
+        querax_models.load("resnet19")
+    with pytest.raises(ValueError, match="local file"):
+        querax_models.load("cifar10_resnet20")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnet101"])
+def test_logits_match_timm(name, tmp_path):
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    images, pretrained, weights = photographs(224), name != "resnet101", None
+    original = timm.create_model(f"{name}.tv_in1k", pretrained=pretrained, zero_init_last=False)
+    if not pretrained:
+        # Batch norm needs true statistics to keep a random network's activations in range.
+        for module_name, module in original.named_modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+                module.weight.data.uniform_(0.1, 0.3 if module_name.endswith("bn3") else 1.5)
+        original.train()(torch_input(images))
+        weights = tmp_path / "random.pth"
+        torch.save({"state_dict": original.state_dict()}, weights)
+    expected = original.eval()(torch_input(images)).detach().numpy()
+    assert expected.std() > 0.1
+    np.testing.assert_allclose(
+        predict(querax_models.load(name, weights), images), expected, atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.slow
+def test_resnet20_matches_a_pytorch_forward_pass(tmp_path):
+    import torch
+    from torch.nn import functional
+
+    tensors = {name: torch.tensor(tensor) for name, tensor in resnet20_tensors().items()}
+
+    def layer(features, prefix, index, stride=1):
+        features = functional.conv2d(
+            features, tensors[f"{prefix}conv{index}.weight"], None, stride, 1
+        )
+        names = ("running_mean", "running_var", "weight", "bias")
+        return functional.batch_norm(features, *(tensors[f"{prefix}bn{index}.{n}"] for n in names))
+
+    features = layer(torch_input(photographs(32)), "", 1).relu()
+    for stage, block in np.ndindex(3, 3):
+        prefix, stride = f"layer{stage + 1}.{block}.", 2 if stage and not block else 1
+        residual = layer(layer(features, prefix, 1, stride).relu(), prefix, 2)
+        padding = (0, 0, 0, 0, *2 * [(residual.shape[1] - features.shape[1]) // 2])
+        features = (residual + functional.pad(features[..., ::stride, ::stride], padding)).relu()
+    expected = features.mean((2, 3)) @ tensors["linear.weight"].T + tensors["linear.bias"]
+    logits = predict(load_resnet20(resnet20_tensors(), tmp_path), photographs(32))
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_pickle_cannot_run_code(tmp_path):
+    import torch
+
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"conv1.weight": Payload()}, tmp_path / "bad.pth")
+    with pytest.raises(ValueError, match="plain tensors"):
+        querax_models.load("resnet18", tmp_path / "bad.pth")
+    assert not (tmp_path / "ran").exists()

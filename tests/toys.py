@@ -1,0 +1,109 @@
+"""Small models whose optimum is known, or whose arithmetic is exact."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import querax
+
+SHAPE, CLASSES = (8, 8, 3), 6
+KEY = jax.random.key(0)
+
+
+def pictures(count=4, shape=SHAPE, seed=0):
+    levels = np.random.default_rng(seed).integers(40, 216, (count, *shape))
+    return levels.astype(np.float32) / np.float32(255)
+
+
+def weights(shape=SHAPE, seed=1):
+    return np.random.default_rng(seed).integers(-4, 5, (np.prod(shape), CLASSES)).astype(np.int32)
+
+
+def exact_logits(weights, images, xp=jnp):
+    """A linear classifier in integers, so that no batch size or library rounds differently."""
+    pixels = xp.round(images * 2**21).astype(np.int32).reshape(len(images), -1) - 2**20
+    return (pixels @ weights).astype(np.float32) / 2**21
+
+
+def exact(shape=SHAPE, seed=1):
+    return querax.JaxModel(exact_logits, weights(shape, seed))
+
+
+def logits(images):
+    images = np.asarray(images)
+    return exact_logits(weights(images.shape[1:]), images, np)
+
+
+def ranking(images):
+    return np.argsort(-logits(images), axis=1)
+
+
+def softmax(scores):
+    exponentials = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+
+class Recorder:
+    """A host model that keeps every row it is sent, and can fail on one call."""
+
+    def __init__(self, function=logits, fail_on_call=None):
+        self.function, self.fail_on_call, self.calls, self.rows = function, fail_on_call, 0, []
+
+    def __call__(self, images):
+        self.calls += 1
+        if self.calls == self.fail_on_call:
+            raise ConnectionError("the service is down")
+        self.rows.extend(images)
+        return self.function(images)
+
+
+def run(attack, model=None, images=None, goal=None, **options):
+    """Runs on one device, by default on the exact model with an untargeted top-1 goal."""
+    images = pictures() if images is None else images
+    model = exact(np.shape(images)[1:]) if model is None else model
+    goal = querax.untargeted(ranking(images)[:, 0]) if goal is None else goal
+    options = {"key": KEY, "budget": 300, "devices": jax.devices()[:1], **options}
+    return querax.run(attack, model, images, goal, **options)
+
+
+def targeted_problem(k):
+    """Returns images, a targeted goal, and starts that meet it."""
+    images, pool = pictures(), pictures(100, seed=5)
+    tops, labels = ranking(pool)[:, :k], ranking(images)[:, 0]
+    chosen = [next(i for i, top in enumerate(tops) if label not in top) for label in labels]
+    return images, querax.targeted(tops[chosen], labels), pool[chosen]
+
+
+def l2_optimum(image):
+    """The distance to the nearest hyperplane between the top class and another."""
+    scores, matrix = logits(image[None])[0], weights(image.shape)
+    label = scores.argmax()
+    rivals = [c for c in range(CLASSES) if c != label]
+    return min(
+        (scores[label] - scores[c]) / np.linalg.norm(matrix[:, label] - matrix[:, c])
+        for c in rivals
+    )
+
+
+def l0_optimum(image):
+    """The fewest pixels that, each at its best colour, put another class on top."""
+    scores, matrix = logits(image[None])[0], weights(image.shape).reshape(*image.shape, CLASSES)
+    label, counts = scores.argmax(), []
+    for rival in set(range(CLASSES)) - {label}:
+        slope = matrix[..., rival] - matrix[..., label]
+        gains = np.maximum(slope * (1 - image), -slope * image).sum(axis=-1).ravel()
+        counts.append(1 + np.sum(np.cumsum(np.sort(gains)[::-1]) <= scores[label] - scores[rival]))
+    return min(counts)
+
+
+def assert_same(first, second, rows=slice(None), other_rows=slice(None)):
+    for name in ("adversarial", "distance", "queries", "status"):
+        np.testing.assert_array_equal(getattr(first, name)[rows], getattr(second, name)[other_rows])
+
+
+def jax_model():
+    return exact()
+
+
+def host_model():
+    return querax.HostModel(logits)
