@@ -16,9 +16,12 @@ from jaxtyping import Float, UInt8
 
 import querax
 import querax_models
+from gsbak_jax import GSBAK, AdaptiveGSBAK
 from querax_experiments.images import read_image
+from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
 SHARED = flags.DEFINE_string("shared", "../shared", "The folder of data, weights and reference.")
+SEEDS = flags.DEFINE_integer("seeds", 3, "How many seeds to run on ResNet-20.")
 CACHE = flags.DEFINE_string(
     "cache", "runs/benchmarks", "Where finished runs are kept. Empty it after changing an attack."
 )
@@ -37,6 +40,21 @@ class Suite:
     starts: UInt8[np.ndarray, "cases height width 3"] | None
     goal: querax.Goal
     distances: Float[np.ndarray, "cases budgets"]  # The authors'; inf before a success.
+
+    @property
+    def title(self) -> str:
+        kind = "targeted" if self.goal.is_targeted else "untargeted"
+        model = self.model.removeprefix("cifar10_").replace("resnet", "ResNet-")
+        title = f"{self.adaptive_attack.norm.upper()}, {model}, {kind}"
+        return title + f", K={self.goal.k}, f={self.reduction_factor}" * (self.paper == "gsbak")
+
+    @property
+    def published_attack(self) -> querax.Attack:
+        return GSBAK(self.reduction_factor) if self.reduction_factor else SparseEvo()
+
+    @property
+    def adaptive_attack(self) -> querax.Attack:
+        return AdaptiveGSBAK() if self.paper == "gsbak" else AdaptiveSparseEvo()
 
     def first(self, cases: int) -> "Suite":
         """Returns the suite of the first so many cases."""
@@ -117,6 +135,12 @@ def measure(
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(pickle.dumps(result))
     return result
+
+
+def measure_seeds(attack: querax.Attack, suite: Suite) -> list[querax.Result]:
+    """Runs `--seeds` seeds on ResNet-20, and one on the larger models."""
+    seeds = SEEDS.value if suite.model == "cifar10_resnet20" else 1
+    return [measure(attack, suite, seed) for seed in range(seeds)]
 
 
 def _even_batch(suite: Suite) -> int:

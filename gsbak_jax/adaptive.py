@@ -25,8 +25,15 @@ _SLOPE_EXPONENT = 0.6
 _LOW_PASS_EXPONENT = 0.5
 _DECAY = 0.45
 _ANNEALING_QUERIES = 300
+
+# The walk to the first success.
 _WALK_YIELD = 0.65
-_WALK_LEARNING_RATE = 0.2
+_WALK_GROWTH, _WALK_SHRINKAGE = 0.5, 0.2
+_PATIENT_ROUNDS = 10
+_URGENT_STRIDE = 1.4
+_STEP_PER_ATOM = 0.029
+_LARGEST_BUNDLE = 6
+_WALK_TURN = 0.7
 
 # Holding the boundary.
 _RADIAL_GAIN = 1.25
@@ -35,6 +42,7 @@ _AIM = 0.002
 
 _PROBE_SHARE = 0.25
 _PATIENCE = 10
+_ROUND_OFF = 3e-7
 
 
 class Scale(NamedTuple):
@@ -42,16 +50,22 @@ class Scale(NamedTuple):
 
     basis: Basis
     probes: int  # In a round.
-    bundle: int  # Atoms in a probe of the walk.
+    bundle: int  # The most atoms in a probe.
     walk_step: float  # The shortest, for each probe of a round.
     curvature: float  # Sets the low-pass filter, with the step.
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Scale":
-        size = shape[0] * shape[1] / 32**2
-        basis = Basis(shape, side=8 if size < 10 else 16)
-        probes = min(max(round(12 * size**0.18), 6), math.prod(shape))
-        return cls(basis, probes, max(1, round(size**0.46)), 0.029 * size**0.39, 90 * size**0.45)
+        size = max(shape[0] * shape[1] / 32**2, 1)
+        basis = Basis(shape, side=round(8 * size**0.32))
+        probes = min(round(12 * size**0.18), math.prod(shape))
+        return cls(
+            basis,
+            probes,
+            min(_LARGEST_BUNDLE, math.prod(shape) // probes),
+            _STEP_PER_ATOM * size**0.47,
+            90 * size**0.45,
+        )
 
 
 class Round(NamedTuple):
@@ -166,12 +180,16 @@ class AdaptiveGSBAK(Attack[Search]):
     def tell(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
         scale, slot = Scale.of(task.source.shape), search.round.answered
         change = _objective(answer, task.goal, search.deficit) - search.objective
-        changes = search.round.changes.at[slot].set(jnp.where(answer.valid, change, 0))
+        # Equal scores can give objectives that differ in their last bit.
+        responded = answer.valid & (
+            jnp.abs(change) > _ROUND_OFF * (jnp.abs(search.objective) + search.deficit)
+        )
+        changes = search.round.changes.at[slot].set(jnp.where(responded, change, 0))
         probed = search._replace(round=search.round._replace(changes=changes, answered=slot + 1))
         search = select(slot < 0, self._after_centre(search, task, query, answer), probed)
         # Rounds have one length, so a batch ends them together and pays for this once a round.
         ended = search.round.answered == scale.probes
-        return when(ended, lambda search: self._end_round(search, task, scale), search)
+        return when(ended, self._end_round, search, task)
 
     def _after_centre(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
         scale = Scale.of(task.source.shape)
@@ -180,16 +198,10 @@ class AdaptiveGSBAK(Attack[Search]):
         objective = _objective(answer, task.goal, deficit)
         walking = search.walking & ~answer.adversarial
 
-        # The walk lengthens its steps for as long as they yield most of what was promised.
-        achieved = (objective - search.objective) / jnp.where(
-            search.promised > 0, search.promised, jnp.inf
-        )
-        growth = jnp.exp(_WALK_LEARNING_RATE * jnp.clip(achieved - _WALK_YIELD, -1, 1))
-        walk_step = jnp.maximum(growth * search.step, scale.walk_step)
-        angle = self.angle / jnp.sqrt(
-            12 * (1 + task.queries.astype(jnp.float32) / _ANNEALING_QUERIES)
-        )
-        step = jnp.where(walking, walk_step, angle * length(search.point - task.source))
+        age = 1 + task.queries.astype(jnp.float32) / _ANNEALING_QUERIES
+        turn = self.angle / jnp.sqrt(12 * age) * length(search.point - task.source)
+        walk_step = _walk_step(search, task, scale, gain=objective - search.objective)
+        step = jnp.where(walking, jnp.maximum(walk_step, _WALK_TURN * turn), turn)
 
         moved = search._replace(
             centre=query,
@@ -203,7 +215,8 @@ class AdaptiveGSBAK(Attack[Search]):
         search = select(answer.valid, moved, search._replace(point=search.centre))
         return search._replace(round=search.round._replace(answered=jnp.int32(0)))
 
-    def _end_round(self, search: Search, task: Task, scale: Scale) -> Search:
+    def _end_round(self, search: Search, task: Task) -> Search:
+        scale = Scale.of(task.source.shape)
         indices, changes = search.round.indices, search.round.changes
         probe_length = self._probe_length(search, scale)
         real = ~search.precision.wants_echo | (
@@ -305,18 +318,35 @@ def _objective(answer: Answer, goal: Goal, deficit: Scalar) -> Scalar:
     """Returns the margin with a soft minimum and maximum, so that all close classes count."""
     rising, falling = goal.sides(answer.logits)
     temperature = jnp.clip(deficit / 10, 1e-6, 1)
-    scores = answer.logits / temperature
+    scores = (answer.logits - jnp.max(answer.logits)) / temperature
     return -temperature * (
         jax.nn.logsumexp(-scores, where=rising) + jax.nn.logsumexp(scores, where=falling)
     )
 
 
+def _walk_step(search: Search, task: Task, scale: Scale, gain: Scalar) -> Scalar:
+    """Lengthens the step while it yields most of what was promised, and as the walk drags on.
+
+    Short steps arrive closest, but a far goal is reached in fewer queries by long ones.
+    """
+    achieved = gain / jnp.where(search.promised > 0, search.promised, jnp.inf)
+    excess = jnp.clip(achieved - _WALK_YIELD, -1, 1)
+    growth = jnp.exp(jnp.where(excess > 0, _WALK_GROWTH, _WALK_SHRINKAGE) * excess)
+    rounds = task.queries.astype(jnp.float32) / (scale.probes + 1)
+    longest_floor = max(_URGENT_STRIDE / math.sqrt(scale.probes), scale.walk_step)
+    floor = jnp.minimum(scale.walk_step * (1 + (rounds / _PATIENT_ROUNDS) ** 2), longest_floor)
+    return jnp.maximum(growth * search.step, floor)
+
+
 def _weights(search: Search, scale: Scale) -> Float[Array, " atoms"]:
-    """Returns each atom's coefficient in its probe: bundles on the walk, then single atoms."""
-    single = jnp.arange(scale.probes * scale.bundle, dtype=jnp.int32) < scale.probes
-    return search.round.signs * jnp.where(
-        search.walking, scale.bundle**-0.5, single.astype(jnp.float32)
-    )
+    """Returns each atom's coefficient in its probe.
+
+    A long step of the walk is spread over more atoms, since each one's slope soon flattens.
+    """
+    wanted = jnp.clip(jnp.round(search.step / _STEP_PER_ATOM), 1, scale.bundle)
+    bundle = jnp.where(search.walking, wanted, 1)
+    layer = jnp.arange(scale.probes * scale.bundle, dtype=jnp.int32) // scale.probes
+    return jnp.where(layer.astype(jnp.float32) < bundle, search.round.signs / jnp.sqrt(bundle), 0)
 
 
 def _longest_probe(scale: Scale) -> float:

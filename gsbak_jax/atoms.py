@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax import dct
+from querax.control import ordered_sum
 from querax.types import Image
 
 
@@ -39,7 +40,7 @@ class Atoms(NamedTuple):
 
     def combine(self, coefficients: Float[Array, " atoms"]) -> Image:
         rows = coefficients[:, None] * self._rows()
-        image = jnp.matmul(self.vertical.T, rows, precision="highest")
+        image = ordered_sum(jnp.outer, self.vertical, rows)
         return image.reshape(len(image), -1, self.colour.shape[1])
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax.atoms import Basis
-from querax.types import Image, Scalar
+from querax.control import ordered_sum
+from querax.types import Count, Image, Scalar
 
 PerAtom = Float[Array, " atoms"]
 Spectrum = Float[Array, "side side channels"]
@@ -23,24 +24,31 @@ _LEVEL_MEMORY = 0.8
 
 
 class Mean(NamedTuple):
-    """Sums and counts over a grid. Where there are no counts, the mean is 1."""
+    """Weighted sums over a grid. Where there is no weight, the mean is 1."""
 
     total: Float[Array, "rows columns layers"]
-    count: Float[Array, "rows columns layers"]
+    weight: Float[Array, "rows columns layers"]
 
     @classmethod
     def empty(cls, *shape: int) -> "Mean":
         return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
 
-    def add(self, cells: tuple[Array | int, ...], values: PerAtom, shares: PerAtom) -> "Mean":
-        return Mean(self.total.at[cells].add(shares * values), self.count.at[cells].add(shares))
+    def add(self, cells: tuple[Array, ...], values: PerAtom, shares: PerAtom) -> "Mean":
+        def placed(cell: Count, amounts: Float[Array, " 2"]) -> Float[Array, "2 cells"]:
+            here = jnp.arange(self.total.size, dtype=jnp.int32) == cell
+            return jnp.where(here[None], amounts[:, None], 0)
 
-    def value(self, blur: float, prior_count: float) -> Float[Array, "rows columns layers"]:
+        flat = jnp.ravel_multi_index(cells, self.total.shape, mode="clip")
+        sums = ordered_sum(placed, flat, jnp.stack([shares * values, shares], axis=1))
+        total, weight = sums.reshape(2, *self.total.shape)
+        return Mean(self.total + total, self.weight + weight)
+
+    def value(self, blur: float, prior_weight: float) -> Float[Array, "rows columns layers"]:
         rows, columns = (_gaussian_blur(size, blur) for size in self.total.shape[:2])
-        total, count = (
+        total, weight = (
             jnp.einsum("ay,yxc,bx->abc", rows, sums, columns, precision="highest") for sums in self
         )
-        return (total + prior_count) / (count + prior_count)
+        return (total + prior_weight) / (weight + prior_weight)
 
 
 def _gaussian_blur(size: int, deviation: float) -> Float[np.ndarray, "size size"]:
@@ -73,15 +81,15 @@ def _prior(basis: Basis) -> Float[np.ndarray, "side side channels"]:
 
 
 def _factors(energy: Energy, basis: Basis) -> tuple[Float[Array, "rows columns 1"], Spectrum]:
-    prior_count = _FREQUENCY_PRIOR_PROBES / basis.side**2
-    learned = energy.frequencies.value(_FREQUENCY_BLUR * basis.side, prior_count)
-    return energy.blocks.value(_BLOCK_BLUR, 1.0), _prior(basis) * learned
+    prior_weight = _FREQUENCY_PRIOR_PROBES / basis.side**2
+    learned = energy.frequencies.value(_FREQUENCY_BLUR * basis.side, prior_weight)
+    return energy.blocks.value(_BLOCK_BLUR, 1.0), learned
 
 
 def expected(energy: Energy, basis: Basis, weights: Spectrum) -> Image:
     """Returns every atom's expected squared slope, times the weight of its frequency."""
     (blocks, spectrum), (rows, columns) = _factors(energy, basis), basis.axes
-    spectrum = (weights * spectrum)[rows.frequency][:, columns.frequency]
+    spectrum = (weights * _prior(basis) * spectrum)[rows.frequency][:, columns.frequency]
     return blocks[rows.block][:, columns.block] * spectrum
 
 
@@ -98,19 +106,23 @@ def update(
     """Takes in, for some atoms, the slope of their probe and their share of it."""
     (blocks, spectrum), (rows, columns) = _factors(energy, basis), basis.axes
     row, column, _ = jnp.unravel_index(indices, basis.shape)
-    in_blocks = (jnp.asarray(rows.block)[row], jnp.asarray(columns.block)[column], 0)
+    in_blocks = (
+        jnp.asarray(rows.block)[row],
+        jnp.asarray(columns.block)[column],
+        jnp.zeros_like(row),
+    )
     in_spectrum = frequency_cells(basis, indices)
 
-    surprise = jnp.square(slopes) / (blocks[in_blocks] * spectrum[in_spectrum])
+    prior = jnp.asarray(_prior(basis))[in_spectrum]
+    surprise = jnp.square(slopes) / (blocks[in_blocks] * spectrum[in_spectrum] * prior)
     memory = jnp.where(energy.level > 0, _LEVEL_MEMORY, 0)
     level = memory * energy.level + (1 - memory) * jnp.sum(shares * surprise) / jnp.maximum(
         jnp.sum(shares), 1
     )
     # Slopes that are all zero say nothing about where the gradient is.
     surprise = jnp.where(level > 0, surprise / level, 1)
-    learned = (spectrum / _prior(basis))[in_spectrum]
     return Energy(
         energy.blocks.add(in_blocks, surprise * blocks[in_blocks], shares),
-        energy.frequencies.add(in_spectrum, surprise * learned, shares),
+        energy.frequencies.add(in_spectrum, surprise * spectrum[in_spectrum], shares),
         level,
     )

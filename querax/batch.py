@@ -108,7 +108,7 @@ class Batch:
         def read(path: Any, leaf: Any) -> Any:
             rows = _to_numpy(leaf)
             rows[: self._size] = arrays[_name(path)]
-            return jax.random.wrap_key_data(rows) if _is_key(leaf) else rows
+            return jax.random.wrap_key_data(jnp.asarray(rows)) if _is_key(leaf) else rows
 
         self._states = jax.device_put(jax.tree.map_with_path(read, self._states), self._split)
         self._history = [History(*(arrays[f"history.{name}"] for name in History._fields))]

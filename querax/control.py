@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from querax.types import Flag
 
@@ -20,14 +21,31 @@ def select(condition: Flag, on_true: Tree, on_false: Tree) -> Tree:
     return jax.tree.map(choose, on_true, on_false)
 
 
-def when(condition: Flag, update: Callable[[Tree], Tree], tree: Tree) -> Tree:
-    """Applies a costly `update` if `condition` holds.
+def when(condition: Flag, update: Callable[..., Tree], tree: Tree, *arguments: Any) -> Tree:
+    """Returns `update(tree, *arguments)` if `condition` holds, and else `tree`.
 
     This is a loop of at most one iteration. A vmapped loop runs only while some
     image needs it, so the work is skipped whenever the whole batch can skip it.
+    XLA may move work on values that `update` closes over out of the loop, so pass
+    those as `arguments`.
     """
 
     def run_once(carry: tuple[Flag, Tree]) -> tuple[Flag, Tree]:
-        return jnp.asarray(False), update(carry[1])
+        (_, tree), tied = jax.lax.optimization_barrier((carry, arguments))
+        return jnp.asarray(False), update(tree, *tied)
 
     return jax.lax.while_loop(lambda carry: carry[0], run_once, (condition, tree))[1]
+
+
+def ordered_sum(term: Callable[..., Array], *columns: Array) -> Array:
+    """Adds `term` of each row of `columns`, first to last.
+
+    A matrix product, a reduction or a scatter adds in an order that depends on the batch
+    size or the device's timing, and a search magnifies the difference in rounding.
+    """
+
+    def add(total: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
+        return total + term(*row), None
+
+    blank = jnp.zeros_like(term(*(column[0] for column in columns)))
+    return jax.lax.scan(add, blank, columns, unroll=6)[0]

@@ -36,7 +36,7 @@ def init_batch(
 ) -> State:
     """Returns the first states. An image's key comes from its id, never from its slot."""
 
-    def init(words: Array, image: Array, goal: Goal, budget: Count, start: Array) -> State:
+    def init(words: Array, image: Array, goal: Goal, budget: Count, start: Array | None) -> State:
         own_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
         return driver.init(
             attack, own_key, image, goal, budget, start, quantize=quantize, clearance=clearance

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from querax import Attack, Status, Task, select
+from querax import Attack, Status, Task, select, when
 from querax.distances import changed_pixels
 from querax.settings import require_between, require_choice
 from querax.status import first_status
-from querax.types import Count, Field, Flag, Image, Key, Mask, Scalar
+from querax.types import Count, Field, Flag, Image, Mask, Scalar
 from sparseevo_jax import masks, moves, starts
 
 # The start of an untargeted attack.
@@ -93,20 +93,24 @@ class AdaptiveSparseEvo(Attack[Search]):
         )
 
     def ask(self, search: Search, task: Task) -> Image:
-        _, noise_key, move_key = jax.random.split(task.key, 3)
-        changed = changed_pixels(search.image, task.source)
-        noise = jax.random.normal(noise_key, changed.shape, jnp.float32)
-        suspect = masks.highest_one(noise - 1.5 * search.blame, changed)
-        query = jnp.where(
-            self._rearranges(search, task, changed),
-            moves.rearranged(move_key, search.image, task.source, changed, suspect, noise),
-            self._removal(move_key, search, task, changed, noise),
-        )
-        if task.start is not None:
-            return query
-        return jnp.where(search.has_start, query, self._scatter(move_key, search, task, noise))
+        noise_key, key = jax.random.split(task.key)
+        noise = jax.random.normal(noise_key, search.blame.shape, jnp.float32)
+        rearranges = self._rearranges(search, task)
+        query = search.image
+        for wanted, move in [
+            (~search.has_start, self._scatter),
+            (search.has_start & rearranges, self._rearrangement),
+            (search.has_start & ~rearranges, self._removal),
+        ]:
+            query = when(wanted, move, query, search, task._replace(key=key), noise)
+        return query
 
-    def _scatter(self, key: Key, search: Search, task: Task, noise: Field) -> Image:
+    def _rearrangement(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
+        changed = changed_pixels(image, task.source)
+        suspect = masks.highest_one(noise - _NOISE * search.blame, changed)
+        return moves.rearranged(task.key, image, task.source, changed, suspect, noise)
+
+    def _scatter(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
         """Sets random pixels, mostly central ones, to colours far from their own."""
         height, width = noise.shape
         ranks = -moves.centre_preference(height, width, _SCATTER_SPREAD) - 3 * noise
@@ -115,17 +119,17 @@ class AdaptiveSparseEvo(Attack[Search]):
         # If covering the whole image has failed, the farthest colours are not the answer.
         contrast = jnp.where(count > noise.size, 0.5, self.contrast)
         far = (
-            jax.random.bits(key, task.source.shape, jnp.uint8).astype(jnp.float32) < 256 * contrast
+            jax.random.bits(task.key, task.source.shape, jnp.uint8).astype(jnp.float32)
+            < 256 * contrast
         )
         farthest = moves.farthest_colours(task.source)
-        return jnp.where(chosen[..., None], jnp.where(far, farthest, 1 - farthest), task.source)
+        return jnp.where(chosen[..., None], jnp.where(far, farthest, 1 - farthest), image)
 
-    def _removal(self, key: Key, search: Search, task: Task, changed: Mask, noise: Field) -> Image:
-        patch_key, sharpen_key = jax.random.split(key)
-        size = search.pixels
+    def _removal(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
+        changed, size = changed_pixels(image, task.source), search.pixels
         if self.patches:
-            noise = jnp.where(size > _FEWEST_FOR_PATCHES, moves.patchwise(patch_key, noise), noise)
-        change = jnp.sum(jnp.square(search.image - task.source), axis=-1)
+            noise = jnp.where(size > _FEWEST_FOR_PATCHES, moves.patchwise(task.key, noise), noise)
+        change = sum(jnp.unstack(jnp.square(image - task.source), axis=-1))
         usefulness = (
             self.size_weight * jnp.log(change + 1e-12) / 2
             + self.blame_weight * search.blame
@@ -138,17 +142,22 @@ class AdaptiveSparseEvo(Attack[Search]):
         removed = masks.lowest(
             usefulness, jnp.where(masks.size(untried) >= count, untried, changed), count
         )
-        sharpens = jax.random.uniform(sharpen_key, (), jnp.float32) < self.sharpen_rate
-        boosted = masks.lowest(-usefulness, changed, count) & sharpens
-        image = jnp.where(boosted[..., None], moves.sharpened(search.image), search.image)
+
+        def sharpen(image: Image, usefulness: Field) -> Image:
+            boosted = masks.lowest(-usefulness, changed, count)
+            return jnp.where(boosted[..., None], moves.sharpened(image), image)
+
+        # Sharpening takes the queries that rearranging is least likely to.
+        image = when(_rota(task) >= 1 - self.sharpen_rate, sharpen, image, usefulness)
         return jnp.where(removed[..., None], task.source, image)
 
-    def _rearranges(self, search: Search, task: Task, changed: Mask) -> Flag:
+    def _rearranges(self, search: Search, task: Task) -> Flag:
         """Says whether this query keeps the count of pixels. `ask` and `tell` agree on it."""
-        draw = jax.random.uniform(jax.random.split(task.key, 3)[0], (), jnp.float32)
         on_plateau = search.share * search.pixels.astype(jnp.float32) < _PLATEAU_PIXELS
-        exhausted = ~jnp.any(changed & ~search.needed)
-        return (self.plateau_rate > 0) & (exhausted | (on_plateau & (draw < self.plateau_rate)))
+        exhausted = masks.size(search.needed) == search.pixels
+        return (self.plateau_rate > 0) & (
+            exhausted | (on_plateau & (_rota(task) < self.plateau_rate))
+        )
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
         changed, kept = (changed_pixels(image, task.source) for image in (search.image, query))
@@ -175,7 +184,7 @@ class AdaptiveSparseEvo(Attack[Search]):
         )
         search = select(
             search.has_start,
-            select(self._rearranges(search, task, changed), rearranged, thinned),
+            select(self._rearranges(search, task), rearranged, thinned),
             scattered,
         )
         return search._replace(
@@ -190,3 +199,13 @@ class AdaptiveSparseEvo(Attack[Search]):
             (search.pixels == 1, Status.CONVERGED),
             (~search.has_start & (search.scatters >= _MOST_SCATTERS), Status.NO_START_FOUND),
         )
+
+
+def _rota(task: Task) -> Scalar:
+    """Returns a number in [0, 1) that the golden ratio spreads evenly over the queries.
+
+    Unlike a random draw it is the same for a whole batch, which can then skip a move.
+    """
+    return (task.queries.astype(jnp.uint32) * jnp.uint32(0x9E3779B9) >> 8).astype(
+        jnp.float32
+    ) / 2**24

@@ -1,5 +1,7 @@
 """The changes that AdaptiveSparseEvo tries on an image."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -41,8 +43,8 @@ def sharpened(image: Image) -> Image:
     """Pushes each pixel away from the mean of its surroundings."""
     height, width, _ = image.shape
     padded = jnp.pad(image, (*2 * [(_BLUR_SIDE // 2,) * 2], (0, 0)), mode="edge")
-    strips = sum(padded[shift : shift + height] for shift in range(_BLUR_SIDE))
-    blurred = sum(strips[:, shift : shift + width] for shift in range(_BLUR_SIDE))  # type: ignore[index]
+    strips: Any = sum(padded[shift : shift + height] for shift in range(_BLUR_SIDE))
+    blurred = sum(strips[:, shift : shift + width] for shift in range(_BLUR_SIDE))
     return image + _SHARPENING * (image - blurred / _BLUR_SIDE**2)
 
 

@@ -138,12 +138,12 @@ class SparseEvo(Attack[Search]):
         evolved = self._evolve(search, task, query, answer)
         if search.noise is None:
             return evolved
-        seeking = ~search.noise.finished
+        seeking, noise = ~search.noise.finished, starts.tell(search.noise, task, answer)
         search = select(seeking, search, evolved)
         population = when(
-            seeking & answer, lambda _: self._populate(query, task), search.population
+            seeking & answer, lambda _, start: self._populate(start, task), search.population, query
         )
-        return search._replace(population=population, noise=starts.tell(search.noise, task, answer))
+        return search._replace(population=population, noise=noise)
 
     def _evolve(self, search: Search, task: Task, query: Image, adversarial: Flag) -> Search:
         population = search.population

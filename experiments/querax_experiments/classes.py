@@ -5,13 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-
-def read_lines(path: Path) -> list[str]:
-    """Returns the lines of a UTF-8 text file."""
-    try:
-        return path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+from querax_experiments.text import read_lines
 
 
 def read_class_names(text: str) -> tuple[str, ...]:
@@ -19,7 +13,7 @@ def read_class_names(text: str) -> tuple[str, ...]:
     if "," in text and not Path(text[:255]).is_file():
         names = text.split(",")
     elif Path(text).is_file():
-        names = "\n".join(read_lines(Path(text))).strip().splitlines()
+        names = "\n".join(read_lines(Path(text))).strip().split("\n")
     else:
         raise ValueError(f"--class_names is neither a file nor a comma-separated list: {text}")
     names = [name.strip() for name in names]

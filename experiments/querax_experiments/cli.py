@@ -6,9 +6,12 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from absl import flags
+
+from querax_experiments.text import read_lines
 
 _COMMANDS = {
     "demo": "attack a photograph with both kinds of attack, and draw the results",
@@ -40,17 +43,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: logging.warning("%s", message)  # type: ignore[assignment,misc]
-            return command.main(values, values(["querax", *arguments])[1:])
+            return command.main(values, values(["querax", *_with_flagfiles(arguments)])[1:])
     except KeyboardInterrupt:
         return _fail("interrupted" + "; the same command resumes the run" * (name == "attack"), 130)
     except (flags.Error, ValueError, OSError, MemoryError) as error:
         if os.environ.get("QUERAX_TRACEBACK"):
             raise
-        if isinstance(error, UnicodeDecodeError):
-            return _fail(f"a flagfile or table is not UTF-8 text; save it as UTF-8 ({error})", 2)
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return _fail(f"{error}; make room, and repeat the command to go on", 1)
         return _fail(str(error), 2 if isinstance(error, flags.Error) else 1)
+
+
+def _with_flagfiles(arguments: Iterable[str], open_files: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Expands flagfiles, which absl would read in the locale's encoding and with their BOM."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, name = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        path = Path(name if equals else next(remaining, ""))
+        if path.resolve() in open_files:
+            raise flags.Error(f"the flagfile {path} includes itself")
+        lines = (line.strip() for line in read_lines(path))
+        kept = (line for line in lines if line and not line.startswith(("#", "//")))
+        yield from _with_flagfiles(kept, (*open_files, path.resolve()))
 
 
 def _fail(message: str, status: int) -> int:

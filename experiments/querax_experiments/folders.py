@@ -5,7 +5,8 @@ import csv
 import os
 from pathlib import Path, PurePosixPath
 
-from querax_experiments.classes import Classes, read_lines
+from querax_experiments.classes import Classes
+from querax_experiments.text import read_lines
 
 _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),

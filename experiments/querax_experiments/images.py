@@ -56,6 +56,6 @@ def to_png(image: Float[np.ndarray, "height width channels"]) -> bytes:
 def _as_shown(file: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I"):  # `convert` would clip 16-bit greys, not scale them.
-        image = Image.fromarray(np.round(np.clip(image, 0, 65535) / 257).astype(np.uint8))
+        image = Image.fromarray(np.round(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
     page = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")

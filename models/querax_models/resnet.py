@@ -55,7 +55,7 @@ class Block(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    """Maps images in [0, 1] to logits.
+    """Maps images in [0, 1] to logits, in the precision of its parameters.
 
     Args:
         checkpoint: The tensors.
@@ -96,7 +96,7 @@ class ResNet(nnx.Module):
         self.head = Dense(checkpoint, head, channels, classes)
 
     def __call__(self, images: Float[Array, "b h w 3"]) -> Float[Array, "b classes"]:
-        features = self.stem(normalize(images))
+        features = self.stem(normalize(images).astype(self.head.kernel.dtype))
         if self.pools:
             features = nnx.max_pool(features, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         # The ReLU commutes with max-pooling, and has a quarter of the work after it.

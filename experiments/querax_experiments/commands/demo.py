@@ -22,7 +22,10 @@ from querax_experiments.images import read_image
 from querax_experiments.report import curves, gallery
 from sparseevo_jax import AdaptiveSparseEvo
 
-_ATTACKS = {"from scores": AdaptiveGSBAK(), "from labels": AdaptiveSparseEvo()}
+_ATTACKS: dict[str, querax.Attack] = {
+    "from scores": AdaptiveGSBAK(),
+    "from labels": AdaptiveSparseEvo(),
+}
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -80,9 +80,10 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
 
 
 def _numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Number]) -> list[Number]:
-    message = f"--{name} takes positive numbers, not {','.join(values[name].value)}"
+    items = getattr(values, name)
+    message = f"--{name} takes positive numbers, not {','.join(items)}"
     try:
-        numbers = [kind(item) for item in values[name].value]
+        numbers = [kind(item) for item in items]
     except ValueError as error:
         raise flags.Error(message) from error
     if not all(0 < number < math.inf for number in numbers):
