@@ -170,7 +170,7 @@ class AdaptiveGSBAK(Attack[Search]):
         )
         weights = self._probe_length(search, scale) * _weights(search, scale)[members]
         weights *= jnp.where(echo, precision.ECHO_SHARE, 1)
-        probe = Atoms(*(factor[members] for factor in search.round.atoms)).combine(weights)
+        probe = search.round.atoms.take(members).combine(weights)
         return jnp.where(slot < 0, search.point, search.centre + probe)
 
     def _probe_length(self, search: Search, scale: Scale) -> Scalar:
@@ -223,7 +223,7 @@ class AdaptiveGSBAK(Attack[Search]):
             jnp.arange(scale.probes, dtype=jnp.int32) < scale.probes - 1
         )
         weights = _weights(search, scale) * jnp.tile(real, scale.bundle).astype(jnp.float32)
-        slopes = jnp.tile(changes / probe_length, scale.bundle)
+        slopes = jnp.tile(changes * (1 / probe_length), scale.bundle)
         shares = jnp.square(weights)  # How much of a probe each atom was.
 
         # An atom in a bundle is only partly measured, and so is soon worth probing again.
@@ -263,7 +263,10 @@ class AdaptiveGSBAK(Attack[Search]):
 
         velocity = self.momentum * search.velocity + (1 - self.momentum) * atoms.combine(direction)
         # What a probed atom held is partly replaced by what it is now known to be worth.
-        decay = atoms.combine(_DECAY * shares * atoms.coefficients(perturbation))
+        singles = atoms.take(slice(scale.probes))
+        decay = singles.combine(
+            _DECAY * shares[: scale.probes] * singles.coefficients(perturbation)
+        )
         moved = perturbation + stride * velocity - jnp.where(search.walking, 0, decay)
 
         radius = length(perturbation)
@@ -318,7 +321,7 @@ def _objective(answer: Answer, goal: Goal, deficit: Scalar) -> Scalar:
     """Returns the margin with a soft minimum and maximum, so that all close classes count."""
     rising, falling = goal.sides(answer.logits)
     temperature = jnp.clip(deficit / 10, 1e-6, 1)
-    scores = (answer.logits - jnp.max(answer.logits)) / temperature
+    scores = (answer.logits - jnp.max(answer.logits)) * (1 / temperature)
     return -temperature * (
         jax.nn.logsumexp(-scores, where=rising) + jax.nn.logsumexp(scores, where=falling)
     )
@@ -346,7 +349,9 @@ def _weights(search: Search, scale: Scale) -> Float[Array, " atoms"]:
     wanted = jnp.clip(jnp.round(search.step / _STEP_PER_ATOM), 1, scale.bundle)
     bundle = jnp.where(search.walking, wanted, 1)
     layer = jnp.arange(scale.probes * scale.bundle, dtype=jnp.int32) // scale.probes
-    return jnp.where(layer.astype(jnp.float32) < bundle, search.round.signs / jnp.sqrt(bundle), 0)
+    return jnp.where(
+        layer.astype(jnp.float32) < bundle, search.round.signs * jax.lax.rsqrt(bundle), 0
+    )
 
 
 def _longest_probe(scale: Scale) -> float:

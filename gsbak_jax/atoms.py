@@ -31,11 +31,14 @@ class Atoms(NamedTuple):
     horizontal: Float[Array, "atoms width"]
     colour: Float[Array, "atoms channels"]
 
+    def take(self, members: Int[Array, " members"] | slice) -> "Atoms":
+        return Atoms(*(factor[members] for factor in self))
+
     def _rows(self) -> Float[Array, "atoms row_values"]:
         return (self.horizontal[:, :, None] * self.colour[:, None]).reshape(len(self.colour), -1)
 
     def coefficients(self, image: Image) -> Float[Array, " atoms"]:
-        strips = jnp.matmul(self.vertical, image.reshape(len(image), -1), precision="highest")
+        strips = ordered_sum(jnp.outer, self.vertical.T, image.reshape(len(image), -1))
         return jnp.sum(strips * self._rows(), axis=1)
 
     def combine(self, coefficients: Float[Array, " atoms"]) -> Image:

@@ -17,7 +17,8 @@ def length(vector: Image) -> Scalar:
 def unit(vector: Image) -> Image:
     """Scales `vector` to length 1. Zero stays zero."""
     norm = length(vector)
-    return vector / jnp.where(norm > 0, norm, 1)
+    # XLA turns a division by a scalar into this, but not under vmap, and the two round apart.
+    return vector * (1 / jnp.where(norm > 0, norm, 1))
 
 
 def changed_pixels(image: Image, source: Image) -> Mask:

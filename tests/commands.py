@@ -35,7 +35,7 @@ def attack_command(images, out, *flags):
         "--model=toys:host_model",
         "--image_size=8",
         f"--class_names={','.join(CLASS_NAMES)}",
-        "--budget=100",
+        "--budget=200",
         "--batch_size=4",
         f"--images={images}",
         f"--out={out}",

@@ -36,7 +36,7 @@ def workplace(tmp_path, monkeypatch):
     photograph.rotate(10).save("photos/b.jpg")
 
 
-def follow(page, heading=None, budget=150):
+def follow(page, heading=None, budget=400):
     """Saves the blocks that begin with a file name, and runs the others. Returns exit statuses."""
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     if heading:

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     runs = [folder / "=a_$<i>$", folder / "b"]
     for seed, run in enumerate(runs):
         assert attack(images, run, f"--seed={seed}") == 0
-    flags = "--budgets=3,100", "--l2_thresholds=0.1", f"--out={folder}"
+    flags = "--budgets=3,200", "--l2_thresholds=0.1", f"--out={folder}"
     assert cli.main(["report", *map(str, runs), *flags]) == 0
     return folder
 

@@ -38,7 +38,7 @@ def assert_same_run(expected, *folders):
 def test_a_run_holds_settings_versions_rows_histories_and_images(whole):
     manifest, rows = json.loads((whole / "run.json").read_text()), read_run(whole)
     assert manifest["format_version"] == 1
-    assert manifest["settings"]["budget"] == 100
+    assert manifest["settings"]["budget"] == 200
     assert {"querax", "jax", "python"} <= set(manifest["versions"])
     assert len(rows) == 7
     for row in rows.itertuples():
@@ -110,7 +110,7 @@ def test_a_full_disk_loses_nothing(images, whole, tmp_path, victim, monkeypatch,
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--budget=101", "--budget was 100"),
+        ("--budget=101", "--budget was 200"),
         ("--seed=1", "--seed was 0"),
         ("--attack=adaptive_gsbak:momentum=0", "--attack was"),
         ("--batch_size=2", "--batch_size was 4"),
