@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Compiling is most of the quick tests' time. The full suite compiles as users do.
+    # Compiling is most of the quick tests' time. The slow tests compile as users do.
     if config.option.markexpr == "not slow":
         emitters = " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1" + emitters)

@@ -74,6 +74,7 @@ def test_labels_follow_names_and_wordnet_ids_and_never_positions():
     "text",
     [
         "image,label\na.png,cat\nb/c.png,dog\nb/c.png,0\n",
+        "image;label\na.png;cat\nb/c.png;dog\nb/c.png;0\n",
         '\ufeffLabel , Image\r\n"Cat","./a.png"\r\n\r\ndog, b\\c.png\r\nant,b/c.png',
     ],
 )
@@ -86,7 +87,7 @@ def test_label_tables_read_alike_however_they_were_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"image;label\na.png;cat", "comma-separated header"),
+        (b"a.png,cat", "the header"),
         (b"image,label\nz.png,cat", "line 2: 'z.png' is not an image"),
         (b"image,label\na.png,yak", "line 2: 'yak' is not"),
         (b"image,label\na.png,cat,dog", "own row"),
@@ -97,6 +98,12 @@ def test_bad_label_tables_name_the_cause(tmp_path, content, cause):
     (tmp_path / "labels.csv").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         folders.labels_from_table(["a.png"], CLASSES, tmp_path / "labels.csv")
+
+
+def test_accents_in_file_names_match_however_they_are_spelled(tmp_path):
+    (tmp_path / "labels.csv").write_text("image,label\n\u00e9.png,cat", encoding="utf-8")
+    labels = folders.labels_from_table(["e\u0301.png"], CLASSES, tmp_path / "labels.csv")
+    assert labels == {"e\u0301.png": [2]}
 
 
 def test_class_names_come_from_a_file_or_a_list(tmp_path):

@@ -215,6 +215,21 @@ def test_verify_passes_a_true_run_and_names_a_false_success(whole, tmp_path, cap
     assert ".png: does not meet its goal" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["adaptive_gsbak", "adaptive_sparseevo", "gsbak", "sparseevo"])
+def test_a_stored_run_of_format_1_resumes_verifies_and_reports(name, tmp_path):
+    """Each stored run has one finished batch, and a checkpoint inside the next."""
+    stored = commands.TESTS / "stored" / "version1"
+    run = shutil.copytree(stored / name, tmp_path / "run")
+    with np.load(next(run.glob("*/*.checkpoint.npz"))) as checkpoint:
+        so_far = checkpoint["history.queries"].tolist()
+    assert attack(stored / "images", run, MODEL, f"--attack={name}", "--batch_size=1") == 0
+    history = pd.read_csv(next(run.glob("*/shard0000-batch000001/history.csv")))
+    assert so_far
+    assert history.queries.tolist()[: len(so_far)] == so_far
+    assert set(read_run(run).found) == {"True"}
+    assert cli.main(["verify", str(run)]) == cli.main(["report", str(run)]) == 0
+
+
 def test_a_later_format_is_refused(whole, tmp_path, capsys):
     manifest = json.loads((whole / "run.json").read_text()) | {"format_version": 99}
     (tmp_path / "run.json").write_text(json.dumps(manifest))

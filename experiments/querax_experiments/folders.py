@@ -3,6 +3,7 @@
 import collections
 import csv
 import os
+import unicodedata
 from pathlib import Path, PurePosixPath
 
 from querax_experiments.classes import Classes
@@ -47,20 +48,25 @@ def labels_from_folders(files: list[str], classes: Classes) -> dict[str, list[in
 
 def labels_from_table(files: list[str], classes: Classes, table: Path) -> dict[str, list[int]]:
     """Labels the images that a CSV file lists: one `image,label` row for each true label."""
-    reader = csv.reader(read_lines(table), skipinitialspace=True)
+    lines = read_lines(table)
+    # Spreadsheets write semicolons where the decimal mark is a comma.
+    delimiter = max(",;\t", key=lines[0].count)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     header = [cell.casefold() for cell in next(rows, [])]
     if not {"image", "label"} <= set(header):
-        raise ValueError(f"{table} must begin with the comma-separated header image,label")
-    known, labels = set(files), collections.defaultdict[str, list[int]](list)
+        raise ValueError(f"{table} must begin with the header image,label")
+    # macOS spells accents in file names with combining marks.
+    known = {unicodedata.normalize("NFC", file): file for file in files}
+    labels = collections.defaultdict[str, list[int]](list)
     for row in rows:
         cells = dict(zip(header, row, strict=False))
-        file = PurePosixPath(cells.get("image", "").replace("\\", "/")).as_posix()
+        name = PurePosixPath(cells.get("image", "").replace("\\", "/")).as_posix()
         try:
             if any(row[len(header) :]):
                 raise ValueError("too many cells; give each label its own row")
-            if file not in known:
-                raise ValueError(f"{file!r} is not an image in the folder")
+            if (file := known.get(unicodedata.normalize("NFC", name))) is None:
+                raise ValueError(f"{name!r} is not an image in the folder")
             label = classes.label(cells.get("label", ""))
         except ValueError as error:
             raise ValueError(f"{table}, line {reader.line_num}: {error}") from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from querax_experiments.manifest import Job, Manifest
 from querax_experiments.planning import Request
 from querax_experiments.store import Part, RunFolder, format_labels
 
-RESUME = "the same command resumes the run"
+_RESUME = "the same command resumes the run"
 
 
 class Runner:
@@ -42,7 +43,16 @@ class Runner:
             self._manifest.settings.budget * sum(len(cases) for _, cases, _ in some)
             for some in (batches, pending)
         )
-        progress = tqdm(total=total, initial=total - left, unit="query", unit_scale=True)
+        # A log file keeps every refresh, for days.
+        seconds = 0.2 if sys.stderr.isatty() else 60
+        progress = tqdm(
+            total=total,
+            initial=total - left,
+            unit="query",
+            unit_scale=True,
+            mininterval=seconds,
+            miniters=1,
+        )
         with progress, _stopping_on_signals(self._stop):
             for job, cases, part in pending:
                 progress.set_description(job.name)
@@ -98,7 +108,7 @@ class Runner:
                 raise
             part.save_checkpoint(batch.snapshot())
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-            raise ValueError(f"the model raised {describe(cause)}; {RESUME}") from error
+            raise ValueError(f"the model raised {describe(cause)}; {_RESUME}") from error
 
 
 def _save(

@@ -58,7 +58,9 @@ def draw(group: Sequence[Outcome], threshold: float) -> Figure:
     name = DISTANCE_NAMES[group[0].job.norm]
     by_queries.set(title="Median distance and quartiles", xlabel="queries", ylabel=name)
     rate_by_queries.set(title=f"Success within {threshold:g}, and 95% interval", xlabel="queries")
-    rate_by_threshold.set(title=f"Success at {shared_budget:,} queries", xlabel=f"most {name}")
+    rate_by_threshold.set(
+        title=f"Success at {shared_budget:,} queries", xlabel=f"threshold: {name}"
+    )
     rate_by_threshold.set(xscale="log", xlim=(thresholds[0], thresholds[-1]))
     label_plainly(rate_by_threshold.xaxis)
     if any(np.isfinite(line.get_ydata()).any() for line in lines):
