@@ -37,7 +37,7 @@ def test_the_demo_runs_from_an_installed_package(version, source, tmp_path):
     assert not installed & {"models", "experiments", "tests", "benchmarks", "torch"}
     assert list(tmp_path.glob("env/lib/*/site-packages/querax_experiments/report/page.html"))
 
-    demo = run(tmp_path / "env/bin/querax", "demo", "--budget=300", cwd=tmp_path)
+    demo = run(tmp_path / "env/bin/querax", "demo", cwd=tmp_path)
     assert "L2 distance" in demo.stdout
     assert "changed" in demo.stdout
     assert "Deprecat" not in demo.stderr
