@@ -63,7 +63,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         panels += [(source, f'source\n"{name}"'), (image, f"{title}\n{outcome}"), difference]
 
     with matplotlib.rc_context(curves.STYLE):
-        figure = Figure(figsize=(9, 6.8))
+        figure = Figure(figsize=(9, 7))
         for axes, (picture, caption) in zip(figure.subplots(2, 3).flat, panels, strict=True):
             axes.imshow(np.clip(picture, 0, 1), interpolation="nearest")
             axes.set_title(caption)
