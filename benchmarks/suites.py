@@ -22,6 +22,7 @@ from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
 SHARED = flags.DEFINE_string("shared", "../shared", "The folder of data, weights and reference.")
 SEEDS = flags.DEFINE_integer("seeds", 3, "How many seeds to run on ResNet-20.")
+IMAGENET_SEEDS = flags.DEFINE_integer("imagenet_seeds", 1, "How many on the larger models.")
 CACHE = flags.DEFINE_string(
     "cache", "runs/benchmarks", "Where finished runs are kept. Empty it after changing an attack."
 )
@@ -138,9 +139,9 @@ def measure(
 
 
 def measure_seeds(attack: querax.Attack, suite: Suite) -> list[querax.Result]:
-    """Runs `--seeds` seeds on ResNet-20, and one on the larger models."""
-    seeds = SEEDS.value if suite.model == "cifar10_resnet20" else 1
-    return [measure(attack, suite, seed) for seed in range(seeds)]
+    """Runs `--seeds` seeds on ResNet-20, and `--imagenet_seeds` on the larger models."""
+    seeds = SEEDS if suite.model == "cifar10_resnet20" else IMAGENET_SEEDS
+    return [measure(attack, suite, seed) for seed in range(seeds.value)]
 
 
 def _even_batch(suite: Suite) -> int:

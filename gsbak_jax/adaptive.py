@@ -101,8 +101,8 @@ class AdaptiveGSBAK(Attack[Search]):
 
     A round probes a few local cosines, chosen where the gradient has proved large and has
     not been measured lately. It turns the perturbation towards their slopes, and rescales
-    it to stay on the boundary, for one more query. docs/adaptive.md has the method and its
-    ablation. The defaults suit any image size and goal.
+    it to stay on the boundary, for one more query. docs/adaptive.md has the method.
+    The defaults suit any image size and goal.
 
     A start, if given, is only a first result: walking from the source gets closer.
 

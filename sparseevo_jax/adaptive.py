@@ -49,7 +49,7 @@ class AdaptiveSparseEvo(Attack[Search]):
     It keeps one adversarial image. A query removes the pixels that seem least useful, in a
     number that follows the recent rate of success. When only single pixels can still go,
     it also recolours and moves pixels, which opens new removals. docs/adaptive.md has the
-    method and its ablation. The defaults suit any image size and goal.
+    method. The defaults suit any image size and goal.
 
     Attributes:
         acceptance: The share of removals that should succeed.
