@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from querax.goals import Goal
-from querax.types import Flag, Scalar, Scores
+from querax.types import Flag, Image, Scalar, Scores
 
 Outputs = Literal["logits", "probabilities", "sigmoid", "labels"]
 
@@ -28,6 +28,7 @@ class Answer(NamedTuple):
         margin: `goal.margin(logits)`.
         clearance: The margin above which the driver records a success.
         valid: Whether the output was finite.
+        gradient: That of the attack's `objective`, for a white-box attack alone.
     """
 
     adversarial: Flag
@@ -36,6 +37,7 @@ class Answer(NamedTuple):
     margin: Scalar
     clearance: Scalar
     valid: Flag
+    gradient: Image | None = None
 
 
 class Verdict(NamedTuple):

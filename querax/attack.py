@@ -9,7 +9,7 @@ from jaxtyping import Array
 from querax.distances import Norm
 from querax.goals import Goal
 from querax.status import Status
-from querax.types import Count, Image, Key
+from querax.types import Count, Flag, Image, Key, Scalar, Scores
 
 Search = TypeVar("Search")
 
@@ -50,10 +50,18 @@ class Attack(abc.ABC, Generic[Search]):
         norm: The distance to minimise.
         needs_scores: If true, `tell` hears an `Answer`. If false, it hears only a
             boolean: whether the query met the goal.
+        needs_gradient: If true, the attack is white-box: each `Answer` holds the gradient
+            of `objective` at the query.
     """
 
     norm: ClassVar[Norm]
     needs_scores: ClassVar[bool]
+    needs_gradient: ClassVar[bool] = False
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether a targeted goal needs a start. Labels alone do not lead to a target."""
+        return not self.needs_scores
 
     @abc.abstractmethod
     def init(self, task: Task) -> Search:
@@ -74,6 +82,18 @@ class Attack(abc.ABC, Generic[Search]):
     def status(self, search: Search) -> Count:
         """Returns anything but `Status.RUNNING` to stop before the budget does."""
         return jnp.int32(Status.RUNNING)
+
+    def is_candidate(self, search: Search) -> Flag | bool:
+        """Says whether the next query may become the result.
+
+        Without scores, only the attack knows which queries lie too close to the boundary
+        to hold in another forward pass.
+        """
+        return True
+
+    def objective(self, logits: Scores, goal: Goal) -> Scalar:
+        """Returns what an attack with `needs_gradient` hears the gradient of."""
+        return goal.soft_margin(logits)
 
     def diagnostics(self, search: Search) -> dict[str, Array]:
         """Returns scalars that only this attack knows."""

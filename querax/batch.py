@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from querax import driver, loop
 from querax.attack import Attack
+from querax.consulting import consult
 from querax.driver import State
 from querax.models import HostModel, Model
 from querax.result import History, Result
@@ -73,10 +74,17 @@ class Batch:
 
     def _query_host(self, model: HostModel) -> State:
         queries, running = loop.ask_batch(self._attack, self._states), self._running()
-        answered = model(np.asarray(queries)[running])
-        output = np.zeros((len(running), *answered.shape[1:]), answered.dtype)
-        output[running] = answered
-        return loop.tell_batch(self._attack, self._states, queries, output, model.outputs)
+        asked = jax.tree.map(
+            lambda rows: np.asarray(rows)[running], (queries, self._states.task.goal)
+        )
+
+        def in_their_slots(answered: np.ndarray) -> np.ndarray:
+            rows = np.zeros((len(running), *answered.shape[1:]), answered.dtype)
+            rows[running] = answered
+            return rows
+
+        answers = jax.tree.map(in_their_slots, consult(self._attack, model, *asked))
+        return loop.tell_batch(self._attack, self._states, queries, answers, model.outputs)
 
     def _running(self) -> np.ndarray:
         return np.asarray(self._states.status) == Status.RUNNING

@@ -72,7 +72,7 @@ def check_model(
         inputs.require_classes(goal, output.shape[1])
     rounding = _check_repeatable(counted, rows, output, model.outputs)
     probe = attack.smallest_probe(jax.random.key(0), rows.shape[1:])
-    if probe is not None:
+    if probe is not None and model.outputs != "labels":
         _check_resolution(counted, rows, np.asarray(probe), type(attack).__name__)
     return Checks(queries, max(CLEARANCE, _NOISE_MULTIPLE * rounding))
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from querax import distances, eight_bit, inputs
-from querax.answers import CLEARANCE, Outputs, judge
+from querax.answers import CLEARANCE, Answer, Outputs, Verdict, judge
 from querax.attack import Attack, Task
+from querax.consulting import consult
 from querax.control import select
 from querax.goals import Goal
 from querax.models import as_model
@@ -101,6 +102,11 @@ def init(
         start, start_is_valid = inputs.one_image("start", start, source.shape)
         valid &= start_is_valid
     goal = inputs.one_goal(goal)
+    if goal.is_targeted and attack.needs_start and start is None:
+        raise ValueError(
+            f"with a targeted goal {type(attack).__name__} needs a start: give `starts`, "
+            "images that the model puts in the target classes"
+        )
     task = Task(source, start, goal, inputs.typed_key(key), jnp.int32(0), jnp.int32(budget))
     # This key is one that no query gets.
     first_task = task._replace(key=jax.random.fold_in(task.key, 2**31))
@@ -126,14 +132,20 @@ def ask(attack: Attack, state: State) -> Image:
 
 
 def tell(
-    attack: Attack, state: State, query: Image, output: Array, outputs: Outputs = "logits"
+    attack: Attack,
+    state: State,
+    query: Image,
+    output: Array,
+    outputs: Outputs = "logits",
+    gradient: Image | None = None,
 ) -> tuple[State, Info]:
-    """Counts `query`, which `ask` returned, and advances by the model's `output` for it."""
+    """Counts `query`, which `ask` returned, and advances by the model's `output` for it.
+
+    A white-box attack also needs the `gradient` of its objective at the query.
+    """
     attack, task = _variant(attack, state.quantize), _current_task(state)
     verdict = judge(jnp.asarray(output), outputs, task.goal, state.clearance)
-    if attack.needs_scores and verdict.answer is None:
-        raise ValueError(f"this attack needs scores, but the model has outputs={outputs!r}")
-    answer = verdict.answer if attack.needs_scores else verdict.adversarial
+    answer = _disclosed(attack, verdict, gradient)
 
     at_source = task.queries == 0
     origin_index = 0 if task.start is None else 1
@@ -147,6 +159,7 @@ def tell(
     already = at_source & verdict.adversarial
     distance = jnp.where(already, 0, distances.distance(attack.norm, query, task.source))
     counts = verdict.holds & (eight_bit.is_8_bit(query) if state.quantize else True)
+    counts &= (task.queries <= origin_index) | attack.is_candidate(state.search)
     improved = verdict.possible & (already | counts) & (distance < state.distance)
     attack_status = attack.status(search)
     status = first_status(
@@ -178,12 +191,28 @@ def step(attack: Attack, model: Any, state: State) -> tuple[State, Info]:
     """
     model = as_model(model)
     query = ask(attack, state)
-    return tell(attack, state, query, jnp.asarray(model(query[None]))[0], model.outputs)
+    goals = jax.tree.map(lambda classes: classes[None], state.task.goal)
+    answers = consult(attack, model, query[None], goals)
+    output, gradient = jax.tree.map(lambda rows: jnp.asarray(rows)[0], answers)
+    return tell(attack, state, query, output, model.outputs, gradient)
 
 
 def diagnostics(attack: Attack, state: State) -> dict[str, Array]:
     """Returns the scalars that only this attack knows."""
     return _variant(attack, state.quantize).diagnostics(state.search)
+
+
+def _disclosed(attack: Attack, verdict: Verdict, gradient: Image | None) -> Answer | Flag:
+    """Returns as much as the attack's threat model lets it hear."""
+    if not attack.needs_scores:
+        return verdict.adversarial
+    if verdict.answer is None:
+        raise ValueError("this attack needs scores, but the model has outputs='labels'")
+    if not attack.needs_gradient:
+        return verdict.answer
+    if gradient is None:
+        raise ValueError("this attack is white-box: give `tell` the gradient of its objective")
+    return verdict.answer._replace(gradient=jnp.where(jnp.isfinite(gradient), gradient, 0))
 
 
 def _variant(attack: Attack, quantize: bool) -> Attack:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from querax.answers import Answer
 from querax.attack import Attack, Task
 from querax.control import select
 from querax.distances import length
@@ -48,7 +47,7 @@ class _Search(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EightBitSearch(Attack[_Search]):
-    """Gives 8-bit results to a score-based L2 attack whose probes are finer than a level.
+    """Gives 8-bit results to an L2 attack whose probes are finer than a level.
 
     Rounding a small perturbation erases it. But on a flat boundary, the closest 8-bit
     image is the rounding of some multiple of the best float perturbation. So the attack
@@ -59,7 +58,10 @@ class EightBitSearch(Attack[_Search]):
     attack: Attack
 
     norm = "l2"
-    needs_scores = True
+
+    @property
+    def needs_scores(self) -> bool:  # type: ignore[override]
+        return self.attack.needs_scores
 
     def init(self, task: Task) -> _Search:
         return _Search(
@@ -73,7 +75,7 @@ class EightBitSearch(Attack[_Search]):
             log_stride=jnp.float32(0),
         )
 
-    def begin(self, search: _Search, task: Task, answer: Answer) -> _Search:
+    def begin(self, search: _Search, task: Task, answer: Any) -> _Search:
         return search._replace(inner=self.attack.begin(search.inner, task, answer))
 
     def ask(self, search: _Search, task: Task) -> Image:
@@ -81,7 +83,7 @@ class EightBitSearch(Attack[_Search]):
         trial = round_image(scaled, task.source)
         return jnp.where(search.trials_left > 0, trial, self.attack.ask(search.inner, task))
 
-    def tell(self, search: _Search, task: Task, query: Image, answer: Answer) -> _Search:
+    def tell(self, search: _Search, task: Task, query: Image, answer: Any) -> _Search:
         search = select(
             search.trials_left > 0,
             self._after_trial(search, answer),
@@ -101,8 +103,8 @@ class EightBitSearch(Attack[_Search]):
         )
         return select(due & search.is_new & (search.trials_left == 0), bisecting, search)
 
-    def _after_trial(self, search: _Search, answer: Answer) -> _Search:
-        holds = answer.margin > answer.clearance
+    def _after_trial(self, search: _Search, answer: Any) -> _Search:
+        holds = answer.margin > answer.clearance if self.needs_scores else answer
         return search._replace(
             trials_left=search.trials_left - 1,
             log_scale=search.log_scale + jnp.where(holds, -search.log_stride, search.log_stride),
@@ -110,12 +112,13 @@ class EightBitSearch(Attack[_Search]):
         )
 
     def _after_attack_query(
-        self, search: _Search, task: Task, query: Image, answer: Answer
+        self, search: _Search, task: Task, query: Image, answer: Any
     ) -> _Search:
         search = search._replace(inner=self.attack.tell(search.inner, task, query, answer))
         distance = length(query - task.source)
         closer = search._replace(closest=query, distance=distance, is_new=jnp.asarray(True))
-        return select(answer.adversarial & (distance < search.distance), closer, search)
+        adversarial = answer.adversarial if self.needs_scores else answer
+        return select(adversarial & (distance < search.distance), closer, search)
 
     def status(self, search: _Search) -> Count:
         running = jnp.int32(Status.RUNNING)

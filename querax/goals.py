@@ -59,6 +59,16 @@ class Goal:
         lowest = jnp.min(scores, where=rising, initial=jnp.inf)
         return lowest - jnp.max(scores, where=falling, initial=-jnp.inf)
 
+    def soft_margin(self, logits: Scores) -> Scalar:
+        """Returns the log-odds of a top-1 goal's classes under softmax, or else the margin.
+
+        The log-odds rank images as the cross-entropy does, and do not saturate.
+        """
+        if self.k > 1:
+            return self.margin(logits)
+        _, falling = self.sides(logits)
+        return jax.nn.logsumexp(logits, where=~falling) - jax.nn.logsumexp(logits, where=falling)
+
     def is_met_by(self, top_labels: Int[Array, " k"]) -> Flag:
         """Says whether the model's top K labels meet the goal."""
         if self.targets is None:

@@ -1,20 +1,21 @@
 """Advances a batch of states by a chunk of queries."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, UInt32
 
 from querax import driver
 from querax.answers import Outputs
 from querax.attack import Attack
+from querax.consulting import consult
 from querax.driver import State
 from querax.goals import Goal
 from querax.models import JaxModel
-from querax.types import Count, Images, Key
+from querax.types import Count, Image, Images, Key
 
 AXIS = "images"
 LONGEST_CHUNK = 256
@@ -52,10 +53,14 @@ def ask_batch(attack: Attack, states: State) -> Images:
 
 @functools.partial(jax.jit, static_argnames=("attack", "outputs"), donate_argnames="states")
 def tell_batch(
-    attack: Attack, states: State, queries: Images, output: Array | np.ndarray, outputs: Outputs
+    attack: Attack, states: State, queries: Images, answers: tuple[Any, Any], outputs: Outputs
 ) -> State:
-    tell = functools.partial(driver.tell, attack, outputs=outputs)
-    return jax.vmap(tell)(states, queries, jnp.asarray(output))[0]
+    """Takes in `answers`, which `consult` returned."""
+
+    def tell(state: State, query: Image, output: Array, gradient: Image | None) -> State:
+        return driver.tell(attack, state, query, output, outputs, gradient)[0]
+
+    return jax.vmap(tell)(states, queries, *answers)
 
 
 @functools.partial(jax.jit, static_argnames=("attack", "mesh"), donate_argnames="states")
@@ -88,7 +93,8 @@ def _run_on_device(
         index, states, trace = carry
         # Without the barrier, XLA may compute the query twice and round it differently.
         queries = jax.lax.optimization_barrier(ask_batch(attack, states))
-        states = tell_batch(attack, states, queries, model(queries), model.outputs)
+        answers = consult(attack, model, queries, states.task.goal)
+        states = tell_batch(attack, states, queries, answers, model.outputs)
         return index + 1, states, trace.at[:, index].set(states.distance)
 
     trace = jnp.full((len(states.distance), LONGEST_CHUNK), jnp.inf, jnp.float32)

@@ -50,10 +50,14 @@ class HostModel:
         function: Maps a NumPy batch of `[B, H, W, C]` float32 images in [0, 1] to
             outputs. Finished images are left out, so B varies.
         outputs: As for `JaxModel`.
+        backward: Only for white-box attacks. It is called right after `function`, with
+            the same images and a gradient with respect to their outputs, and returns
+            that gradient with respect to the images.
     """
 
     function: Callable[[np.ndarray], Any]
     outputs: Outputs = "logits"
+    backward: Callable[[np.ndarray, np.ndarray], Any] | None = None
 
     def __post_init__(self) -> None:
         require_choice("outputs", self.outputs, get_args(Outputs))

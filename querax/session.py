@@ -10,6 +10,7 @@ from querax import inputs, loop, memory
 from querax.attack import Attack
 from querax.batch import Batch
 from querax.checks import Checks, check_model
+from querax.consulting import require_access
 from querax.eight_bit import ROUND_OFF
 from querax.goals import Goal
 from querax.models import HostModel, as_model
@@ -53,8 +54,7 @@ class Session:
         inputs.require_attack(attack)
         require_integer("budget", budget, minimum=0)
         self._attack, self._model, self._budget = attack, as_model(model), int(budget)
-        if attack.needs_scores and self._model.outputs == "labels":
-            raise ValueError(f"{type(attack).__name__} needs scores, but the model gives labels")
+        require_access(attack, self._model)
         self._key, self._quantize = inputs.typed_key(key), bool(quantize)
         self._images = inputs.image_batch("images", images)
         self._starts = None if starts is None else inputs.image_batch("starts", starts)

@@ -32,7 +32,7 @@ _EXPLANATIONS = {
     Status.CONVERGED: "More queries cannot improve the result.",
     Status.STALLED: "The scores do not respond to the probes. Try an adaptive attack.",
     Status.ALREADY_ADVERSARIAL: "The source meets the goal. It is left out of success rates.",
-    Status.NO_START_FOUND: "No amount of noise fooled the model. Give a start.",
+    Status.NO_START_FOUND: "Nothing that was tried fooled the model. Give a start.",
     Status.START_NOT_ADVERSARIAL: "The start does not meet the goal. Give another.",
     Status.INVALID_INPUT: "A pixel is not a number in [0, 1], or the goal cannot be met.",
     Status.INVALID_SCORES: "The model answered the source with NaN, inf or no label.",

@@ -11,7 +11,7 @@ from querax.distances import changed_pixels
 from querax.settings import require_between, require_choice
 from querax.status import first_status
 from querax.types import Count, Field, Flag, Image, Mask, Scalar
-from sparseevo_jax import masks, moves, starts
+from sparseevo_jax import masks, moves
 
 # The start of an untargeted attack.
 _FIRST_SCATTER = 2.0
@@ -80,7 +80,6 @@ class AdaptiveSparseEvo(Attack[Search]):
         require_choice("patches", self.patches, (True, False))
 
     def init(self, task: Task) -> Search:
-        starts.require_start_if_targeted(task)
         return Search(
             image=task.origin,
             pixels=masks.size(changed_pixels(task.origin, task.source)),

@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool
 from querax.types import Count, Field, Key, Mask, Scalar
 
 _BISECTIONS = 16
+# The paper has settings for 32x32 and for 224x224 images; this lies between them.
+SMALL_IMAGE_PIXELS = 85 * 85
 
 
 def size(mask: Mask) -> Count:
@@ -22,21 +24,21 @@ def clear_random(key: Key, mask: Mask, count: Count, most: int) -> Mask:
 
 
 def recombine(
-    key: Key, population: Bool[Array, "members height width"], best: Count, crossover_rate: float
+    key: Key, population: Bool[Array, "members height width"], base: Count, crossover_rate: float
 ) -> Mask:
-    """Binary differential recombination: the best member, and a crossover of two others."""
+    """Binary differential recombination: the `base` member, and a crossover of two others."""
     first_key, second_key, bits_key, forced_key = jax.random.split(key, 4)
     members, *shape = population.shape
-    # Two different offsets from the best, each from 1 to members - 1.
+    # Two different offsets from the base, each from 1 to members - 1.
     first = jax.random.randint(first_key, (), 0, members - 1, jnp.int32)
     second = (first + jax.random.randint(second_key, (), 1, members - 1, jnp.int32)) % (members - 1)
-    donor, other = (population[(best + 1 + offset) % members] for offset in (first, second))
+    donor, other = (population[(base + 1 + offset) % members] for offset in (first, second))
 
     from_donor = jax.random.uniform(bits_key, shape, jnp.float32) < crossover_rate
     forced = jax.random.randint(forced_key, (), 0, donor.size, jnp.int32)
     is_forced = jnp.arange(donor.size, dtype=jnp.int32).reshape(shape) == forced
     from_donor |= is_forced & ~jnp.any(from_donor)
-    return population[best] & jnp.where(from_donor, donor, other)
+    return population[base] & jnp.where(from_donor, donor, other)
 
 
 def lowest(ranks: Field, mask: Mask, count: Count) -> Mask:
@@ -54,6 +56,21 @@ def lowest(ranks: Field, mask: Mask, count: Count) -> Mask:
     masked = jnp.where(mask, ranks, jnp.inf)
     ends = jnp.min(masked), jnp.max(ranks, where=mask, initial=-jnp.inf)
     return mask & (masked <= jax.lax.fori_loop(0, _BISECTIONS, halve, ends)[1])
+
+
+def largest(values: Field, count: Count) -> Mask:
+    """Marks exactly `count` pixels, those with the largest `values`. None may be negative."""
+    # Such floats are ordered as their bits are, so the threshold is found bit by bit.
+    bits = jax.lax.bitcast_convert_type(jnp.abs(values), jnp.int32)
+
+    def try_bit(index: Count, threshold: Count) -> Count:
+        raised = threshold | (jnp.int32(1 << 30) >> index)
+        return jnp.where(size(bits >= raised) >= count, raised, threshold)
+
+    threshold = jax.lax.fori_loop(jnp.int32(0), jnp.int32(31), try_bit, jnp.int32(0))
+    above, tied = bits > threshold, bits == threshold
+    places = jnp.cumsum(tied.ravel(), dtype=jnp.int32).reshape(tied.shape)
+    return above | (tied & (places <= count - size(above)))
 
 
 def highest_one(ranks: Field, mask: Mask) -> Mask:

@@ -1,7 +1,7 @@
 """SparseEvo, as published."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from querax import Attack, Status, Task, select, when
 from querax.distances import changed_pixels, length
-from querax.settings import require_choice, require_integer, require_positive
+from querax.settings import require_between, require_choice, require_integer, require_positive
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Mask
+from querax.types import Count, Flag, Image, Key, Mask
 from sparseevo_jax import masks, starts
-
-# The paper has rates for 32x32 and for 224x224 images; this lies between them.
-_SMALL_IMAGE_PIXELS = 85 * 85
 
 
 class Population(NamedTuple):
@@ -57,6 +54,10 @@ class SparseEvo(Attack[Search]):
         crossover_rate: The chance that a bit comes from the first of the two other masks.
         stop_early: Whether to stop once all further queries would be repeats, because no
             single pixel can go. It changes the query count and never the result.
+        recombination: "random" takes a random mask in place of the best (Appendix A.3).
+        one_bit_share: Below 1, mutation also brings pixels back, and this share of its
+            flips drop one (the paper's beta).
+        start_noise: The noise that finds a start: "salt_and_pepper", "uniform" or "gaussian".
 
     Reference:
         Vo, Abbasnejad and Ranasinghe, "Query Efficient Decision Based Sparse Attacks
@@ -68,6 +69,9 @@ class SparseEvo(Attack[Search]):
     mutation_rate: float | None = None
     crossover_rate: float = 0.5
     stop_early: bool = False
+    recombination: Literal["best", "random"] = "best"
+    one_bit_share: float = 1.0
+    start_noise: starts.Noise = "salt_and_pepper"
 
     norm = "l0"
     needs_scores = False
@@ -79,12 +83,16 @@ class SparseEvo(Attack[Search]):
         require_choice("stop_early", self.stop_early, (True, False))
         if self.mutation_rate is not None:
             require_positive("mutation_rate", self.mutation_rate, maximum=1)
+        require_choice("recombination", self.recombination, ("best", "random"))
+        require_between("one_bit_share", self.one_bit_share, 0.5, 1)
+        require_choice("start_noise", self.start_noise, get_args(starts.Noise))
+        if self.stop_early and (self.recombination != "best" or self.one_bit_share < 1):
+            raise ValueError("stop_early needs the default recombination and one_bit_share")
 
     def init(self, task: Task) -> Search:
-        starts.require_start_if_targeted(task)
         return Search(
             population=self._populate(task.origin, task),
-            noise=starts.init(task) if task.start is None else None,
+            noise=starts.init(task, self.start_noise) if task.start is None else None,
             needed=jnp.zeros(task.source.shape[:2], bool),
         )
 
@@ -102,32 +110,43 @@ class SparseEvo(Attack[Search]):
     def ask(self, search: Search, task: Task) -> Image:
         population = search.population
         recombination_key, mutation_key = jax.random.split(task.key)
-        child = masks.recombine(
-            recombination_key, population.members, population.best, self.crossover_rate
-        )
+        base, initialising = population.best, population.filled < self.population_size
+        if self.recombination == "random":
+            base_key, recombination_key = jax.random.split(recombination_key)
+            base = jax.random.randint(base_key, (), 0, self.population_size, jnp.int32)
+        child = masks.recombine(recombination_key, population.members, base, self.crossover_rate)
         parent, drop = select(
-            population.filled < self.population_size,
+            initialising,
             (population.members[-1], self._initial_drop(population) - population.failures),
             (child, self._mutation_drop(masks.size(child), task)),
         )
         most = max(1, int(max(self.initial_rate, self._mutation_rate(task)) * child.size))
         mask = masks.clear_random(mutation_key, parent, drop, most)
+        if self.one_bit_share < 1:
+            absent = changed_pixels(population.start, task.source) & ~parent
+            mask |= ~initialising & self._revived(mutation_key, absent, drop, most)
         query = jnp.where(mask[..., None], population.start, task.source)
         if search.noise is None:
             return query
         return jnp.where(search.noise.finished, query, search.noise.candidate)
+
+    def _revived(self, key: Key, absent: Mask, drop: Count, most: int) -> Mask:
+        """Chooses pixels to bring back. Their count is rounded at random, or it would be 0."""
+        rounding_key, key = jax.random.split(jax.random.fold_in(key, 1))
+        wanted = drop.astype(jnp.float32) * (1 / self.one_bit_share - 1)
+        count = (wanted + jax.random.uniform(rounding_key, (), jnp.float32)).astype(jnp.int32)
+        return absent & ~masks.clear_random(key, absent, count, most)
 
     def _mutation_rate(self, task: Task) -> float:
         if self.mutation_rate is not None:
             return self.mutation_rate
         height, width, _ = task.source.shape
         rate = 0.01 if task.goal.is_targeted else 0.04
-        return rate if height * width <= _SMALL_IMAGE_PIXELS else rate / 10
+        return rate if height * width <= masks.SMALL_IMAGE_PIXELS else rate / 10
 
     def _mutation_drop(self, size: Count, task: Task) -> Count:
-        return jnp.maximum(
-            1, (self._mutation_rate(task) * size.astype(jnp.float32)).astype(jnp.int32)
-        )
+        rate = self._mutation_rate(task) * self.one_bit_share
+        return jnp.maximum(1, (rate * size.astype(jnp.float32)).astype(jnp.int32))
 
     def _initial_drop(self, population: Population) -> Count:
         drop = int(self.initial_rate * population.members[0].size)
@@ -138,7 +157,10 @@ class SparseEvo(Attack[Search]):
         evolved = self._evolve(search, task, query, answer)
         if search.noise is None:
             return evolved
-        seeking, noise = ~search.noise.finished, starts.tell(search.noise, task, answer)
+        seeking, noise = (
+            ~search.noise.finished,
+            starts.tell(search.noise, task, answer, self.start_noise),
+        )
         search = select(seeking, search, evolved)
         population = when(
             seeking & answer, lambda _, start: self._populate(start, task), search.population, query
@@ -152,8 +174,9 @@ class SparseEvo(Attack[Search]):
         initialising = population.filled < self.population_size
         worst = jnp.argmax(jnp.where(_is_largest(population.fitness), population.sizes, -1))
         slot = jnp.where(initialising, population.filled, worst.astype(jnp.int32))
-        # A child is a subset of the best member, so it is always fitter than the worst.
-        replaced = adversarial & (jnp.arange(self.population_size) == slot)
+        rival = population.fitness[slot]
+        fitter = (fitness < rival) | ((fitness == rival) & (size < population.sizes[slot]))
+        replaced = adversarial & fitter & (jnp.arange(self.population_size) == slot)
 
         gave_up = population.failures + 1 >= self._initial_drop(population)
         settled = initialising & (adversarial | gave_up)

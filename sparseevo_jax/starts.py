@@ -1,28 +1,25 @@
-"""Finds a first adversarial image for an untargeted goal, by salt-and-pepper noise."""
+"""Finds a first adversarial image for an untargeted goal, by adding noise."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from querax import Task, select
 from querax.distances import changed_pixels
-from querax.types import Count, Flag, Image, Scalar
+from querax.types import Count, Flag, Image, Key, Scalar
+
+Noise = Literal["salt_and_pepper", "uniform", "gaussian"]
 
 _ROUNDS = 2
 _LEVELS = 109
 
 
-def require_start_if_targeted(task: Task) -> None:
-    if task.goal.is_targeted and task.start is None:
-        raise ValueError(
-            "a targeted label-only attack needs a start: give `starts`, "
-            "images that the model puts in the target classes"
-        )
-
-
 class NoiseSearch(NamedTuple):
-    """Two rounds of ever denser noise. The second refines the density that the first found."""
+    """Two rounds of ever denser noise. The second refines the density that the first found.
+
+    Uniform and Gaussian noise change every pixel, and their density is their amplitude.
+    """
 
     candidate: Image
     round: Count
@@ -35,18 +32,24 @@ class NoiseSearch(NamedTuple):
         return self.round >= _ROUNDS
 
     @property
+    def failed(self) -> Flag:
+        return self.finished & (self.fewest_pixels > self.candidate[..., 0].size)
+
+    @property
     def density(self) -> Scalar:
         return self.top_density * self.level.astype(jnp.float32) / _LEVELS
 
 
-def init(task: Task) -> NoiseSearch:
+def init(task: Task, noise: Noise = "salt_and_pepper") -> NoiseSearch:
     height, width, _ = task.source.shape
     zero = jnp.int32(0)
     search = NoiseSearch(task.source, zero, zero, jnp.float32(1), jnp.int32(height * width + 1))
-    return _next_candidate(search, task, jnp.asarray(True))
+    return _next_candidate(search, task, jnp.asarray(True), noise)
 
 
-def tell(search: NoiseSearch, task: Task, adversarial: Flag) -> NoiseSearch:
+def tell(
+    search: NoiseSearch, task: Task, adversarial: Flag, noise: Noise = "salt_and_pepper"
+) -> NoiseSearch:
     """Takes the answer for `search.candidate`. A finished search stays as it is."""
     refining = search._replace(
         round=search.round + 1,
@@ -55,14 +58,23 @@ def tell(search: NoiseSearch, task: Task, adversarial: Flag) -> NoiseSearch:
         fewest_pixels=_pixels(search, task),
     )
     active = ~search.finished
-    return _next_candidate(select(active & adversarial, refining, search), task, active)
+    return _next_candidate(select(active & adversarial, refining, search), task, active, noise)
 
 
 def _pixels(search: NoiseSearch, task: Task) -> Count:
     return jnp.sum(changed_pixels(search.candidate, task.source), dtype=jnp.int32)
 
 
-def _next_candidate(search: NoiseSearch, task: Task, wanted: Flag) -> NoiseSearch:
+def _noisy(key: Key, source: Image, density: Scalar, noise: Noise) -> Image:
+    if noise == "uniform":
+        return source + density * jax.random.uniform(key, source.shape, jnp.float32, -1, 1)
+    if noise == "gaussian":
+        return source + density * jax.random.normal(key, source.shape, jnp.float32)
+    chance = jax.random.uniform(key, (*source.shape[:2], 1), jnp.float32)
+    return jnp.where(chance < density / 2, 0, jnp.where(chance >= 1 - density / 2, 1, source))
+
+
+def _next_candidate(search: NoiseSearch, task: Task, wanted: Flag, noise: Noise) -> NoiseSearch:
     """Goes up the levels to a candidate sparser than the best. The others cost no query."""
 
     def draw(carry: tuple[NoiseSearch, Flag]) -> tuple[NoiseSearch, Flag]:
@@ -70,10 +82,7 @@ def _next_candidate(search: NoiseSearch, task: Task, wanted: Flag) -> NoiseSearc
         next_round = search._replace(round=search.round + 1, level=jnp.int32(1))
         search = select(search.level < _LEVELS, search._replace(level=search.level + 1), next_round)
         key = jax.random.fold_in(task.key, search.round * _LEVELS + search.level)
-        chance = jax.random.uniform(key, (*task.source.shape[:2], 1), jnp.float32)
-        half = search.density / 2
-        candidate = jnp.where(chance < half, 0, jnp.where(chance >= 1 - half, 1, task.source))
-        search = search._replace(candidate=candidate)
+        search = search._replace(candidate=_noisy(key, task.source, search.density, noise))
         return search, ~search.finished & (_pixels(search, task) >= search.fewest_pixels)
 
     return jax.lax.while_loop(lambda carry: carry[1], draw, (search, wanted & ~search.finished))[0]

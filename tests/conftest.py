@@ -18,6 +18,30 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1" + emitters)
 
 
-@pytest.fixture(params=ATTACKS)
+# The baselines' lengths are set for 224x224 images, and the toys have 8x8.
+TOY_SETTINGS = {
+    "square": {"radius": 1.0, "schedule_queries": 1000},
+    "simba": {"step_size": 0.05},
+    "ppba": {"step_size": 0.005},
+}
+
+
+def toy_attack(name):
+    return ATTACKS[name](**TOY_SETTINGS.get(name, {}))
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * ("baselines" in kind.__module__))
+        for name, kind in ATTACKS.items()
+    ]
+)
 def attack(request):
-    return ATTACKS[request.param]()
+    """Every attack, with the baselines among the slow tests."""
+    return toy_attack(request.param)
+
+
+@pytest.fixture(params=ATTACKS)
+def quick_attack(request):
+    """Every attack, in the quick tests."""
+    return toy_attack(request.param)

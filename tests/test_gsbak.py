@@ -40,8 +40,58 @@ def test_targeted_weights_follow_equations_9_and_12(probe, walk, on_boundary):
 
 
 def test_untargeted_weights_follow_equations_10_and_13():
-    assert estimators.untargeted_walk(reading(gap=-0.5), reading(gap=-0.25)) == 0.25
-    assert estimators.untargeted_boundary(reading(gap=0.5), reading(gap=-0.25)) == -0.25
+    assert estimators.gap_rise(reading(gap=-0.5), reading(gap=-0.25)) == 0.25
+    assert estimators.gap(reading(gap=0.5), reading(gap=-0.25)) == -0.25
+
+
+@pytest.mark.parametrize(
+    ("estimator", "weight"),
+    [
+        *zip(estimators.WALK_METHODS.values(), [-0.01, 0.25, -2, -0.02], strict=True),
+        *zip(
+            estimators.BOUNDARY_APPROACHES.values(), [1, 0.01, -0.01, 0.5, 4, 1, 0.03], strict=True
+        ),
+    ],
+)
+def test_the_ablations_follow_equations_14_to_24(estimator, weight):
+    anchor, probe = reading([0.10, 0.08, 0.12], gap=0.25), reading([0.09, 0.07, 0.15], True, 0.5)
+    assert estimator(anchor, probe._replace(margin=4)) == pytest.approx(weight, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"walk_method": 3, "boundary_approach": 6},
+        {"adversarial_only": True},
+        {"initialization": "random"},
+    ],
+)
+def test_an_ablation_meets_the_goal_by_other_queries(settings):
+    images, goal, starts = toys.targeted_problem(2)
+    starts = starts if "initialization" in settings else None
+    attack = GSBAK(1, **settings)
+    result = toys.run(attack, toys.host_model(), images, goal, starts=starts, budget=600)
+    assert result.found.all()
+    plain = toys.run(GSBAK(1), toys.host_model(), images, goal, budget=600)
+    assert np.all(result.distance != plain.distance)
+
+
+def test_ablations_say_what_they_need():
+    with pytest.raises(ValueError, match="no target classes"):
+        toys.run(GSBAK(boundary_approach=2))
+    with pytest.raises(ValueError, match="needs a start"):
+        toys.run(GSBAK(initialization="random"), goal=toys.targeted_problem(1)[1])
+
+
+def test_the_random_initialization_adds_ever_more_noise():
+    recorder, image = (
+        toys.Recorder(lambda x: np.float32([[1, 0]] * len(x))),
+        toys.pictures(1, (32, 32, 3)),
+    )
+    attack, goal = GSBAK(initialization="random"), querax.untargeted([0])
+    toys.run(attack, querax.HostModel(recorder), image, goal, budget=6, check=False)
+    deviations = np.std(recorder.rows - image, axis=(1, 2, 3))
+    np.testing.assert_allclose(deviations, 0.03 * 0.226 * np.arange(6), rtol=0.15)
 
 
 def test_the_running_sum_survives_tiny_and_zero_weights():
@@ -81,16 +131,8 @@ def test_the_walk_takes_thirty_probes_and_a_step_of_the_papers_length():
 @pytest.mark.parametrize("targeted", [False, True])
 @pytest.mark.parametrize(("attack", "budget"), [(GSBAK(1), 4000), (AdaptiveGSBAK(), 1500)])
 def test_the_optimum_of_a_linear_classifier_is_reached(attack, budget, targeted):
-    images = toys.pictures()
-    # With two classes, both goals have the same optimum.
-    normal = toys.weights()[:, 0] - toys.weights()[:, 1]
-    lead = toys.logits(images)[:, 0] - toys.logits(images)[:, 1]
-    labels = (lead < 0).astype(int)
-    goal = querax.targeted(1 - labels) if targeted else querax.untargeted(labels)
-    model = querax.JaxModel(toys.exact_logits, toys.weights()[:, :2])
-    ratio = toys.run(attack, model, images, goal, budget=budget).distance / (
-        np.abs(lead) / np.linalg.norm(normal)
-    )
+    model, goal, _, optimum = toys.two_classes(targeted)
+    ratio = toys.run(attack, model, goal=goal, budget=budget).distance / optimum
     assert np.all((ratio > 0.999) & (ratio < 1.05))
 
 

@@ -10,7 +10,7 @@ import pytest
 import querax
 import toys
 from gsbak_jax import GSBAK, AdaptiveGSBAK
-from querax import HostModel, Status
+from querax import Status
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
 IMAGES = toys.pictures()
@@ -44,7 +44,7 @@ def test_an_unbeatable_image_leaves_the_others_alone(attack):
     labels = np.array([[5, -1], [0, -1], [5, 0], [1, -1]])
     tops = np.argsort(-with_a_dominant_class(IMAGES))[:, 1]
     labels[[1, 3], 0] = tops[[1, 3]]
-    result = toys.run(attack, HostModel(with_a_dominant_class), goal=querax.untargeted(labels, k=2))
+    result = toys.run(attack, toys.host(with_a_dominant_class), goal=querax.untargeted(labels, k=2))
     assert result.found.tolist() == [False, True, False, True]
     assert np.isinf(result.distance[[0, 2]]).all()
     np.testing.assert_array_equal(result.adversarial[[0, 2]], IMAGES[[0, 2]])
@@ -55,7 +55,7 @@ def test_an_unbeatable_image_leaves_the_others_alone(attack):
     "scores", [[3, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1]], ids=["constant", "tied"]
 )
 def test_a_constant_model_ends_early_with_no_success(attack, scores):
-    model = HostModel(lambda images: np.tile(np.float32(scores), (len(images), 1)))
+    model = toys.host(lambda images: np.tile(np.float32(scores), (len(images), 1)))
     result = toys.run(attack, model, goal=querax.untargeted([0] * 4), budget=2000)
     assert not result.found.any()
     assert set(result.status) <= {Status.STALLED, Status.NO_START_FOUND}
@@ -81,7 +81,7 @@ def test_scores_that_are_not_finite_never_count(attack, poison):
         scores[rows[fooled], winners[fooled]] = poison
         return scores
 
-    result = toys.run(attack, HostModel(poisoned))
+    result = toys.run(attack, toys.host(poisoned))
     assert not result.found.any()
     assert np.all(result.status[1:] == Status.INVALID_SCORES)
     assert np.isfinite(result.adversarial).all()
@@ -91,9 +91,9 @@ def test_scores_that_are_not_finite_never_count(attack, poison):
 @pytest.mark.parametrize(
     "model",
     [
-        HostModel(lambda x: np.round(toys.logits(x), 2)),
-        HostModel(lambda x: np.round(toys.logits(x))),
-        HostModel(lambda x: toys.softmax(1e4 * toys.logits(x)), outputs="probabilities"),
+        toys.host(lambda x: np.round(toys.logits(x), 2)),
+        toys.host(lambda x: np.round(toys.logits(x))),
+        toys.host(lambda x: toys.softmax(1e4 * toys.logits(x)), outputs="probabilities"),
     ],
     ids=["rounded", "steps", "saturated"],
 )
@@ -107,12 +107,12 @@ def test_coarse_scores_give_only_true_successes(attack, model):
 
 def test_gsbak_warns_and_stalls_on_rounded_scores():
     with pytest.warns(UserWarning, match="do not respond"):
-        result = toys.run(GSBAK(), HostModel(lambda x: np.round(toys.logits(x))), budget=3000)
+        result = toys.run(GSBAK(), toys.host(lambda x: np.round(toys.logits(x))), budget=3000)
     assert np.any(result.status == Status.STALLED)
 
 
 def test_gsbak_is_refused_a_model_that_drowns_its_probes():
-    model = HostModel(lambda x: toys.logits(x.astype(np.float16).astype(np.float32)))
+    model = toys.host(lambda x: toys.logits(x.astype(np.float16).astype(np.float32)))
     with pytest.raises(ValueError, match="cannot resolve GSBAK's probes"):
         toys.run(GSBAK(), model, toys.pictures(shape=(16, 16, 3)))
 
@@ -120,7 +120,7 @@ def test_gsbak_is_refused_a_model_that_drowns_its_probes():
 @pytest.mark.parametrize("shape", [(8, 8, 1), (5, 11, 4), (2, 3, 2), (1, 1, 3)])
 def test_unusual_shapes_work_or_name_the_setting(attack, shape):
     images = toys.pictures(2, shape)
-    if attack == GSBAK() and min(shape[:2]) < 4:
+    if min(shape[:2]) < getattr(attack, "reduction_factor", 1):
         with pytest.raises(ValueError, match="reduction_factor=4"):
             toys.run(attack, images=images)
         return
@@ -203,14 +203,14 @@ def test_a_label_out_of_range_is_no_success_even_unchecked(attack):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (HostModel(lambda x: toys.softmax(toys.logits(x))), "outputs='probabilities'"),
-        (HostModel(toys.logits, outputs="probabilities"), "outputs='logits'"),
-        (HostModel(toys.logits, outputs="sigmoid"), "outputs='logits'"),
-        (HostModel(lambda x: toys.ranking(x)[:, 0]), "outputs='labels'"),
-        (HostModel(toys.logits, outputs="labels"), "integers|needs scores"),
-        (HostModel(lambda x: toys.logits(x)[:1]), "one row per image"),
-        (HostModel(lambda x: toys.logits(x) + np.random.default_rng().normal(size=6)), "random"),
-        (HostModel(lambda x: toys.logits(x - x.mean(axis=0) + 0.5)), "rest of the batch"),
+        (toys.host(lambda x: toys.softmax(toys.logits(x))), "outputs='probabilities'"),
+        (toys.host(toys.logits, outputs="probabilities"), "outputs='logits'"),
+        (toys.host(toys.logits, outputs="sigmoid"), "outputs='logits'"),
+        (toys.host(lambda x: toys.ranking(x)[:, 0]), "outputs='labels'"),
+        (toys.host(toys.logits, outputs="labels"), "integers|needs scores"),
+        (toys.host(lambda x: toys.logits(x)[:1]), "one row per image"),
+        (toys.host(lambda x: toys.logits(x) + np.random.default_rng().normal(size=6)), "random"),
+        (toys.host(lambda x: toys.logits(x - x.mean(axis=0) + 0.5)), "rest of the batch"),
         ("resnet50", "callable"),
     ],
 )
@@ -221,10 +221,14 @@ def test_a_model_that_would_mislead_is_refused(attack, model, cause):
 
 @pytest.mark.parametrize(
     ("outputs", "squash"),
-    [("probabilities", toys.softmax), ("sigmoid", lambda z: 1 / (1 + np.exp(-z)))],
+    [("probabilities", toys.softmax), ("sigmoid", toys.sigmoid)],
 )
 def test_declared_probabilities_work_as_well_as_logits(attack, outputs, squash):
-    result = toys.run(attack, HostModel(lambda x: squash(toys.logits(x) / 3), outputs=outputs))
+    def backward(images, slopes):
+        pull_back = jax.vjp(getattr(jax.nn, squash.__name__), toys.logits(images) / 3)[1]
+        return toys.backward(images, np.asarray(pull_back(slopes)[0]) / 3)
+
+    result = toys.run(attack, toys.host(lambda x: squash(toys.logits(x) / 3), outputs, backward))
     assert np.all(toys.ranking(result.adversarial)[:, 0] != LABELS)
     assert np.mean(result.distance / toys.run(attack).distance) < 1.3
 
@@ -232,7 +236,7 @@ def test_declared_probabilities_work_as_well_as_logits(attack, outputs, squash):
 def test_a_host_model_that_raises_loses_nothing(attack):
     recorder = toys.Recorder(fail_on_call=12)
     with pytest.raises(querax.Interrupted, match="the service is down") as caught:
-        toys.run(attack, HostModel(recorder))
+        toys.run(attack, toys.host(recorder))
     result = caught.value.session.finish()
     toys.assert_same(result, toys.run(attack))
     assert len(recorder.rows) == result.queries.sum() + result.check_queries
@@ -244,7 +248,7 @@ def test_a_host_model_may_overwrite_its_input(attack):
         images[:] = 0
         return scores
 
-    toys.assert_same(toys.run(attack), toys.run(attack, HostModel(in_place)))
+    toys.assert_same(toys.run(attack), toys.run(attack, toys.host(in_place)))
 
 
 @pytest.mark.parametrize(
@@ -289,4 +293,4 @@ def test_adaptive_attacks_send_a_strict_8_bit_model_nothing_else(attack):
         np.testing.assert_array_equal(np.round(images * 255) / np.float32(255), images)
         return toys.logits(images)
 
-    assert toys.run(attack, HostModel(strict), quantize=True).found.all()
+    assert toys.run(attack, toys.host(strict), quantize=True).found.all()

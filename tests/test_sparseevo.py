@@ -11,6 +11,7 @@ from querax import Status
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo, masks
 
 clear_random = jax.jit(masks.clear_random, static_argnums=3)
+largest = jax.jit(masks.largest)
 recombine = jax.jit(masks.recombine)
 
 
@@ -59,6 +60,37 @@ def test_the_start_is_salt_and_pepper_of_rising_density():
     )
     assert set(np.unique(noise)) == {0, 0.5, 1}
     assert np.all(noise == noise[..., :1])
+
+
+@given(st.integers(0, 999), st.integers(0, 35), st.sampled_from([1e-30, 1, 1e30]))
+def test_exactly_the_largest_are_marked_even_among_ties(seed, count, scale):
+    values = np.float32(np.random.default_rng(seed).integers(0, 9, (5, 7)) * scale)
+    marked = np.asarray(largest(values, count))
+    assert sorted(values[marked]) == sorted(values.ravel())[35 - count :]
+
+
+@pytest.mark.parametrize(
+    ("settings", "regrows"),
+    [({}, False), ({"recombination": "random"}, True), ({"one_bit_share": 0.8}, True)],
+)
+def test_only_the_ablations_bring_pixels_back(settings, regrows):
+    images, goal, starts = jax.tree.map(lambda rows: rows[:1], toys.targeted_problem(1))
+    recorder, attack = toys.Recorder(), SparseEvo(mutation_rate=0.1, **settings)
+    result = toys.run(attack, querax.HostModel(recorder), images, goal, starts=starts, check=False)
+    assert result.distance < 32
+    queries, *_ = result.history.queries[result.history.queries > 20]
+    best, *later = changed(recorder.rows[queries - 1 :], images[0])
+    assert np.any(later & ~best) == regrows
+
+
+@pytest.mark.parametrize(("noise", "deviation"), [("uniform", 3**-0.5), ("gaussian", 1)])
+def test_the_other_starts_add_dense_noise_of_rising_amplitude(noise, deviation):
+    source = np.full((1, 20, 20, 3), 0.5, np.float32)
+    recorder = toys.Recorder(lambda images: (images.std(axis=(1, 2, 3)) > 0.1).astype(int))
+    model, goal = querax.HostModel(recorder, outputs="labels"), querax.untargeted([0])
+    assert toys.run(SparseEvo(start_noise=noise), model, source, goal, check=False).found
+    amplitudes = np.std(recorder.rows[:10], axis=(1, 2, 3)) / deviation
+    np.testing.assert_allclose(amplitudes, np.arange(10) / 109, rtol=0.1)
 
 
 def test_sparseevo_ends_where_no_single_pixel_can_go():

@@ -25,8 +25,34 @@ def exact_logits(weights, images, xp=jnp):
     return (pixels @ weights).astype(np.float32) / 2**21
 
 
+@jax.custom_vjp
+def differentiable_logits(weights, images):
+    """The same, with the slopes of the linear classifier that it rounds."""
+    return exact_logits(weights, images)
+
+
+def exact_gradient(weights, images, slopes, xp=jnp):
+    whole = xp.round(slopes * 2**12).astype(np.int32)
+    return (whole @ weights.T).astype(np.float32).reshape(images.shape) / 2**12
+
+
+differentiable_logits.defvjp(
+    lambda *inputs: (exact_logits(*inputs), inputs),
+    lambda inputs, slopes: (None, exact_gradient(*inputs, slopes)),
+)
+
+
+def backward(images, slopes):
+    return exact_gradient(weights(images.shape[1:]), images, slopes, np)
+
+
+def host(function, outputs="logits", backward=backward):
+    """A host model that also serves a white-box attack, if `function` is close to `logits`."""
+    return querax.HostModel(function, outputs, backward)
+
+
 def exact(shape=SHAPE, seed=1):
-    return querax.JaxModel(exact_logits, weights(shape, seed))
+    return querax.JaxModel(differentiable_logits, weights(shape, seed))
 
 
 def logits(images):
@@ -41,6 +67,10 @@ def ranking(images):
 def softmax(scores):
     exponentials = np.exp(scores - scores.max(axis=1, keepdims=True))
     return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+
+def sigmoid(scores):
+    return 1 / (1 + np.exp(-scores))
 
 
 class Recorder:
@@ -72,6 +102,17 @@ def targeted_problem(k):
     tops, labels = ranking(pool)[:, :k], ranking(images)[:, 0]
     chosen = [next(i for i, top in enumerate(tops) if label not in top) for label in labels]
     return images, querax.targeted(tops[chosen], labels), pool[chosen]
+
+
+def two_classes(targeted=False):
+    """Returns a model, a goal, starts, and the least L2 distances, which both goals share."""
+    images, pool = pictures(), pictures(20, seed=5)
+    lead, pool_lead = (logits(x)[:, 0] - logits(x)[:, 1] for x in (images, pool))
+    labels = (lead < 0).astype(int)
+    goal = querax.targeted(1 - labels) if targeted else querax.untargeted(labels)
+    starts = pool[np.where(labels, pool_lead.argmax(), pool_lead.argmin())]
+    optimum = np.abs(lead) / np.linalg.norm(weights()[:, 0] - weights()[:, 1])
+    return querax.JaxModel(differentiable_logits, weights()[:, :2]), goal, starts, optimum
 
 
 def l2_optimum(image):
@@ -106,4 +147,4 @@ def jax_model():
 
 
 def host_model():
-    return querax.HostModel(logits)
+    return host(logits)

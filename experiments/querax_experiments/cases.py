@@ -35,7 +35,7 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
     attacked = [(index, source) for index, source in enumerate(sources) if source.attacked]
     if job.goal == "untargeted":
         return [Case(source, [], None) for _, source in attacked]
-    needs_start = not parse_attack(job.attack).needs_scores
+    needs_start = parse_attack(job.attack).needs_start
     wanted = set(settings.targets)
     donors = [i for i, s in enumerate(sources) if not wanted or set(s.top[: job.k]) == wanted]
 

@@ -5,14 +5,23 @@ import dataclasses
 from typing import Any
 
 from gsbak_jax import GSBAK, AdaptiveGSBAK
+from gsbak_jax.baselines import CGBA, PPBA, SimBA, Square
 from querax import Attack
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
+from sparseevo_jax.baselines import L0HSJA, PGD0, Pointwise
 
 ATTACKS: dict[str, Any] = {
     "adaptive_gsbak": AdaptiveGSBAK,
     "adaptive_sparseevo": AdaptiveSparseEvo,
     "gsbak": GSBAK,
     "sparseevo": SparseEvo,
+    "square": Square,
+    "simba": SimBA,
+    "ppba": PPBA,
+    "cgba": CGBA,
+    "pointwise": Pointwise,
+    "pgd0": PGD0,
+    "l0_hsja": L0HSJA,
 }
 
 
@@ -29,6 +38,6 @@ def parse_attack(text: str) -> Attack:
             raise ValueError(f"{name} has no setting {setting!r}; it has {', '.join(known)}")
         try:
             settings[setting] = ast.literal_eval(value)
-        except (ValueError, SyntaxError) as error:
-            raise ValueError(f"{setting} must be a number, True or False, not {value!r}") from error
+        except (ValueError, SyntaxError):
+            settings[setting] = value  # A word, which the attack accepts or names as wrong.
     return ATTACKS[name](**settings)

@@ -1,0 +1,8 @@
+"""The L2 attacks that GSBA^K is compared with."""
+
+from gsbak_jax.baselines.cgba import CGBA
+from gsbak_jax.baselines.ppba import PPBA
+from gsbak_jax.baselines.simba import SimBA
+from gsbak_jax.baselines.square import Square
+
+__all__ = ["CGBA", "PPBA", "SimBA", "Square"]
