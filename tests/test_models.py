@@ -38,10 +38,10 @@ def photographs(size):
     return np.stack(views) / np.float32(255)
 
 
-def torch_input(images):
+def torch_input(images, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)):
     import torch
 
-    normalized = (images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    normalized = (images - mean) / std
     return torch.tensor(normalized.transpose(0, 3, 1, 2), dtype=torch.float32)
 
 
@@ -88,35 +88,102 @@ def test_load_says_what_is_wrong(tmp_path):
         querax_models.load("resnet18", tmp_path / "cut.safetensors")
     with pytest.raises(FileNotFoundError, match="no weights file"):
         querax_models.load("resnet18", tmp_path / "absent.pth")
+    with pytest.raises(FileNotFoundError, match="no weights file"):
+        querax_models.load("resnet18", "weights/absent.safetensors")
     with pytest.raises(ValueError, match="choose from resnet18"):
         querax_models.load("resnet19")
     with pytest.raises(ValueError, match="local file"):
         querax_models.load("cifar10_resnet20")
 
 
+def assert_matches(original, name, weights=None, **statistics):
+    images = photographs(querax_models.card(name).image_size)
+    output = original.eval()(torch_input(images, **statistics))
+    expected = getattr(output, "logits", output).detach().numpy()
+    assert expected.std() > 0.1
+    assert np.abs(expected[0] - expected[1]).max() > 0.01
+    logits = predict(querax_models.load(name, weights), images)
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+
+
+def assert_matches_on_random_weights(original, name, folder, **statistics):
+    import torch
+
+    # Batch norm needs true statistics to keep a random network's activations in range.
+    for module_name, module in original.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            module.weight.data.uniform_(0.1, 0.3 if module_name.endswith("bn3") else 1.5)
+            module.bias.data.uniform_(0, 1)
+    original.train()(torch_input(photographs(querax_models.card(name).image_size), **statistics))
+    torch.save({"state_dict": original.state_dict()}, folder / "random.pth")
+    assert_matches(original, name, folder / "random.pth", **statistics)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnet101"])
-def test_logits_match_timm(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "hub_id"),
+    [
+        *((name, None) for name in ("resnet18", "resnet50", "vgg16", "inception_v3")),
+        ("resnet18", "timm/resnet18.a1_in1k"),
+    ],
+)
+def test_logits_match_timm(name, hub_id):
+    import timm
+
+    repository = hub_id or querax_models.card(name).hub_id
+    original = timm.create_model(repository.removeprefix("timm/"), pretrained=True)
+    statistics = {key: original.pretrained_cfg[key] for key in ("mean", "std")}
+    assert_matches(original, name, hub_id, **statistics)
+
+
+@pytest.mark.slow
+def test_vit_matches_transformers():
+    import transformers
+
+    hub_id = querax_models.card("vit_b16").hub_id
+    original = transformers.ViTForImageClassification.from_pretrained(hub_id)
+    assert_matches(original, "vit_b16", mean=0.5, std=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("resnet101", {"zero_init_last": False}),
+        ("inception_v3_adv", {}),
+        ("inception_resnet_v2_adv", {}),
+    ],
+)
+def test_logits_match_timm_on_random_weights(name, options, tmp_path):
     import timm
     import torch
 
     torch.manual_seed(0)
-    images, pretrained, weights = photographs(224), name != "resnet101", None
-    original = timm.create_model(f"{name}.tv_in1k", pretrained=pretrained, zero_init_last=False)
-    if not pretrained:
-        # Batch norm needs true statistics to keep a random network's activations in range.
-        for module_name, module in original.named_modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1.0
-                module.weight.data.uniform_(0.1, 0.3 if module_name.endswith("bn3") else 1.5)
-        original.train()(torch_input(images))
-        weights = tmp_path / "random.pth"
-        torch.save({"state_dict": original.state_dict()}, weights)
-    expected = original.eval()(torch_input(images)).detach().numpy()
-    assert expected.std() > 0.1
-    np.testing.assert_allclose(
-        predict(querax_models.load(name, weights), images), expected, atol=1e-3, rtol=0
-    )
+    original = timm.create_model(querax_models.card(name).hub_id.removeprefix("timm/"), **options)
+    statistics = {key: original.pretrained_cfg[key] for key in ("mean", "std")}
+    assert_matches_on_random_weights(original, name, tmp_path, **statistics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["voc_inception_v3", "cifar10_resnet18", "vgg16"])
+def test_logits_match_torchvision_on_random_weights(name, tmp_path):
+    import torch
+    from torchvision import models
+
+    torch.manual_seed(0)
+    if name == "voc_inception_v3":
+        original, statistics = models.inception_v3(init_weights=False), {"mean": 0.5, "std": 0.5}
+        original.fc = torch.nn.Linear(2048, 20)
+    elif name == "cifar10_resnet18":
+        original = models.resnet18(num_classes=10)
+        original.conv1 = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        original.maxpool = torch.nn.Identity()
+        statistics = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2023, 0.1994, 0.2010)}
+    else:
+        original, statistics = models.vgg16(), {}
+        original.classifier[6].weight.data *= 10
+    assert_matches_on_random_weights(original, name, tmp_path, **statistics)
 
 
 @pytest.mark.slow

@@ -25,6 +25,18 @@ class Checkpoint:
         self._missing: list[str] = []
         self._misshapen: list[str] = []
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """Returns the shape of a tensor that is yet to be taken, if there is one."""
+        return self._tensors[name].shape if name in self._tensors else None
+
+    def rename(self, old: str, new: str) -> None:
+        """Replaces a part of the names, for a library that calls a layer something else."""
+        self._tensors = {name.replace(old, new): tensor for name, tensor in self._tensors.items()}
+
+    def drop(self, prefix: str) -> None:
+        """Forgets the tensors of a part that inference does not use."""
+        self._tensors = {n: t for n, t in self._tensors.items() if not n.startswith(prefix)}
+
     def take(self, name: str, *shape: int) -> Float[np.ndarray, "..."]:
         """Returns a tensor in float64, so that folding layers together rounds only once."""
         tensor = self._tensors.pop(name, None)

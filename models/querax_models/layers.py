@@ -1,5 +1,7 @@
 """Inference layers that build themselves from a checkpoint."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,49 +11,61 @@ from jaxtyping import Array, Float
 from querax_models import winograd
 from querax_models.checkpoint import Checkpoint
 
-_BATCH_NORM_EPSILON = 1e-5
+Features = Float[Array, "batch height width channels"]
+Logits = Float[Array, "batch classes"]
+
 # With fewer channels, Winograd's transforms cost as much as the multiplications they save.
 _WINOGRAD_MIN_CHANNELS = 32
 
 
-def _parameter(value: np.ndarray) -> nnx.Param:
+def parameter(value: np.ndarray) -> nnx.Param:
     return nnx.Param(jnp.asarray(value.astype(np.float32)))
 
 
 class FoldedConv(nnx.Module):
-    """A convolution with the batch norm that follows it folded into its weights."""
+    """A convolution with the batch norm that follows it folded into its weights.
+
+    Without a `norm` it has a bias. If `padded`, it keeps the size at stride 1.
+    """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         conv: str,
-        norm: str,
+        norm: str | None,
         inputs: int,
         outputs: int,
-        size: int,
+        size: int | tuple[int, int],
         stride: int = 1,
+        *,
+        padded: bool = True,
+        epsilon: float = 1e-5,
     ) -> None:
-        kernel = checkpoint.take(f"{conv}.weight", outputs, inputs, size, size)
-        gain, bias, mean, variance = (
-            checkpoint.take(f"{norm}.{name}", outputs)
-            for name in ("weight", "bias", "running_mean", "running_var")
-        )
-        scale = gain / np.sqrt(variance + _BATCH_NORM_EPSILON)
-        kernel = kernel.transpose(2, 3, 1, 0) * scale
+        sides = (size, size) if isinstance(size, int) else size
+        kernel = checkpoint.take(f"{conv}.weight", outputs, inputs, *sides).transpose(2, 3, 1, 0)
+        bias = checkpoint.take(f"{norm or conv}.bias", outputs)
+        if norm is not None:
+            gain, mean, variance = (
+                checkpoint.take(f"{norm}.{name}", outputs)
+                for name in ("weight", "running_mean", "running_var")
+            )
+            scale = gain / np.sqrt(variance + epsilon)
+            kernel, bias = kernel * scale, bias - mean * scale
 
-        self.stride, self.padding = stride, size // 2
+        self.stride, self.outputs = stride, outputs
+        self.padding = tuple((side // 2 * padded,) * 2 for side in sides)
         self.uses_winograd = (
             jax.default_backend() == "cpu"
-            and (size, stride) == (3, 1)
+            and (size, stride, padded) == (3, 1, True)
             and inputs >= _WINOGRAD_MIN_CHANNELS
         )
-        self.bias = _parameter(bias - mean * scale)
+        self.bias = parameter(bias)
         if self.uses_winograd:
-            self.matrices = nnx.List(map(_parameter, winograd.transform_kernel(kernel)))
+            self.matrices = nnx.List(map(parameter, winograd.transform_kernel(kernel)))
         else:
-            self.kernel = _parameter(kernel)
+            self.kernel = parameter(kernel)
 
-    def __call__(self, features: Float[Array, "b h w i"]) -> Float[Array, "b y x o"]:
+    def __call__(self, features: Features) -> Features:
         if self.uses_winograd:
             output = winograd.convolve(features, [matrix[...] for matrix in self.matrices])
         else:
@@ -59,27 +73,45 @@ class FoldedConv(nnx.Module):
                 features,
                 self.kernel[...],
                 window_strides=(self.stride, self.stride),
-                padding=2 * [(self.padding, self.padding)],
+                padding=self.padding,  # type: ignore[arg-type]
                 dimension_numbers=("NHWC", "HWIO", "NHWC"),
             )
         return output + self.bias[...][None, None, None]
 
 
 class Dense(nnx.Module):
-    """A fully connected layer."""
+    """A fully connected layer. `window` reads one that is stored as a convolution."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, inputs: int, outputs: int) -> None:
-        self.kernel = _parameter(checkpoint.take(f"{name}.weight", outputs, inputs).T)
-        self.bias = _parameter(checkpoint.take(f"{name}.bias", outputs))
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, inputs: int, outputs: int, *window: int
+    ) -> None:
+        kernel = checkpoint.take(f"{name}.weight", outputs, inputs, *window)
+        self.kernel = parameter(kernel.reshape(outputs, -1).T)
+        self.bias = parameter(checkpoint.take(f"{name}.bias", outputs))
 
-    def __call__(self, features: Float[Array, "b i"]) -> Float[Array, "b o"]:
+    def __call__(self, features: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
         return features @ self.kernel[...] + self.bias[...][None]
 
 
-def normalize(images: Float[Array, "b h w 3"]) -> Float[Array, "b h w 3"]:
-    """Standardises images in [0, 1] by ImageNet's channel statistics."""
-    if images.ndim != 4 or images.shape[-1] != 3:
-        raise ValueError(f"this model takes RGB images as [B, H, W, 3], not {images.shape}")
-    mean = jnp.array([[[[0.485, 0.456, 0.406]]]], jnp.float32)
-    deviation = jnp.array([[[[0.229, 0.224, 0.225]]]], jnp.float32)
-    return (images.astype(jnp.float32) - mean) / deviation
+class Statistics(NamedTuple):
+    """The mean and standard deviation of each channel, by which a model scales its input."""
+
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+
+IMAGENET = Statistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+CIFAR10 = Statistics((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
+SYMMETRIC = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+
+
+def normalize(
+    images: Features, statistics: Statistics, like: Dense, side: int | None = None
+) -> Features:
+    """Standardises images in [0, 1], in the precision of a layer. `side` is the only one taken."""
+    sides = (side, side) if side else ("H", "W")
+    if images.ndim != 4 or images.shape[-1] != 3 or (side and images.shape[1:3] != sides):
+        shape = f"[B, {sides[0]}, {sides[1]}, 3]"
+        raise ValueError(f"this model takes RGB images as {shape}, not {images.shape}")
+    mean, deviation = (jnp.array([[[values]]], jnp.float32) for values in statistics)
+    return ((images.astype(jnp.float32) - mean) / deviation).astype(like.kernel.dtype)

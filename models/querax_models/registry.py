@@ -4,13 +4,21 @@ import dataclasses
 import functools
 import importlib.resources
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
 from querax_models.checkpoint import Checkpoint
+from querax_models.inception import inception_resnet_v2, inception_v3
+from querax_models.layers import CIFAR10
 from querax_models.resnet import ResNet
+from querax_models.vgg import VGG16
+from querax_models.vit import ViT
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pth)(?<!\.pt)(?<!\.bin)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,32 +33,56 @@ class ModelCard:
         wordnet_ids: For each label, its WordNet id; empty if the classes have none.
     """
 
-    build: Callable[[Checkpoint], ResNet]
+    build: Callable[[Checkpoint], Any]
     hub_id: str | None
     image_size: int
     class_names: tuple[str, ...]
     wordnet_ids: tuple[str, ...] = ()
 
 
-def _imagenet_resnet(name: str, depths: tuple[int, ...], *, bottleneck: bool) -> ModelCard:
-    table = importlib.resources.files("querax_models").joinpath("imagenet_classes.tsv")
-    rows = table.read_text(encoding="utf-8").splitlines()[1:]
-    wordnet_ids, class_names = zip(*(row.split("\t") for row in rows), strict=True)
-    build = functools.partial(ResNet, depths=depths, bottleneck=bottleneck)
-    return ModelCard(build, f"timm/{name}.tv_in1k", 224, class_names, wordnet_ids)
-
-
+_TABLE = importlib.resources.files("querax_models").joinpath("imagenet_classes.tsv")
+_WORDNET_IDS, _IMAGENET_CLASSES = zip(
+    *(row.split("\t") for row in _TABLE.read_text(encoding="utf-8").splitlines()[1:]), strict=True
+)
 _CIFAR10_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
+_VOC_CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
+    *("train", "tvmonitor"),
+)
+
+
+def _imagenet(build: Callable[[Checkpoint], Any], hub_id: str, image_size: int = 224) -> ModelCard:
+    return ModelCard(build, hub_id, image_size, _IMAGENET_CLASSES, _WORDNET_IDS)
+
+
+def _resnet(*depths: int, **options: Any) -> Callable[[Checkpoint], ResNet]:
+    return functools.partial(ResNet, depths=depths, **options)
+
 
 MODELS = {
-    "resnet18": _imagenet_resnet("resnet18", (2, 2, 2, 2), bottleneck=False),
-    "resnet50": _imagenet_resnet("resnet50", (3, 4, 6, 3), bottleneck=True),
-    "resnet101": _imagenet_resnet("resnet101", (3, 4, 23, 3), bottleneck=True),
+    "resnet18": _imagenet(_resnet(2, 2, 2, 2), "timm/resnet18.tv_in1k"),
+    "resnet50": _imagenet(_resnet(3, 4, 6, 3, bottleneck=True), "timm/resnet50.tv_in1k"),
+    "resnet101": _imagenet(_resnet(3, 4, 23, 3, bottleneck=True), "timm/resnet101.tv_in1k"),
+    "vgg16": _imagenet(VGG16, "timm/vgg16.tv_in1k"),
+    "vit_b16": _imagenet(ViT, "google/vit-base-patch16-224"),
+    "inception_v3": _imagenet(inception_v3, "timm/inception_v3.tv_in1k", 299),
+    "inception_v3_adv": _imagenet(inception_v3, "timm/inception_v3.tf_adv_in1k", 299),
+    "inception_resnet_v2": _imagenet(inception_resnet_v2, "timm/inception_resnet_v2.tf_in1k", 299),
+    "inception_resnet_v2_adv": _imagenet(
+        inception_resnet_v2, "timm/inception_resnet_v2.tf_ens_adv_in1k", 299
+    ),
+    "voc_inception_v3": ModelCard(
+        functools.partial(inception_v3, classes=len(_VOC_CLASSES)), None, 300, _VOC_CLASSES
+    ),
+    "cifar10_resnet18": ModelCard(
+        _resnet(2, 2, 2, 2, cifar=True, statistics=CIFAR10), None, 32, _CIFAR10_CLASSES
+    ),
     "cifar10_resnet20": ModelCard(
-        functools.partial(ResNet, depths=(3, 3, 3), cifar=True), None, 32, _CIFAR10_CLASSES
+        _resnet(3, 3, 3, cifar=True, width=16, learned_shortcuts=False), None, 32, _CIFAR10_CLASSES
     ),
 }
 
@@ -66,9 +98,11 @@ def weights_file(name: str, weights: str | os.PathLike[str] | None = None) -> Pa
     """Returns the file that `load` reads, downloading it if need be."""
     hub_id = card(name).hub_id
     if weights is not None:
-        if not Path(weights).is_file():
+        if Path(weights).is_file():
+            return Path(weights)
+        if not (isinstance(weights, str) and _HUB_ID.fullmatch(weights)):
             raise FileNotFoundError(f"there is no weights file at {weights}")
-        return Path(weights)
+        hub_id = weights
     if hub_id is None:
         raise ValueError(f"{name} has no weights on the hub: give a local file as `weights`")
     try:
@@ -77,13 +111,13 @@ def weights_file(name: str, weights: str | os.PathLike[str] | None = None) -> Pa
         raise OSError(f"cannot download {hub_id}; give a local file as `weights`") from error
 
 
-def load(name: str, weights: str | os.PathLike[str] | None = None) -> ResNet:
+def load(name: str, weights: str | os.PathLike[str] | None = None) -> Any:
     """Returns a pretrained classifier that maps `[B, H, W, 3]` images in [0, 1] to logits.
 
     Args:
         name: One of `MODELS`.
-        weights: A safetensors file or a PyTorch state dict. The default is the
-            torchvision weights from the Hugging Face hub.
+        weights: A safetensors file, a PyTorch state dict, or the id of a Hugging Face
+            repository with a `model.safetensors`. The default is the card's `hub_id`.
     """
     checkpoint = Checkpoint(weights_file(name, weights))
     model = card(name).build(checkpoint)

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import Dense, FoldedConv, normalize
+from querax_models.layers import IMAGENET, Dense, FoldedConv, Statistics, normalize
 
 
 class Block(nnx.Module):
@@ -61,8 +61,10 @@ class ResNet(nnx.Module):
         checkpoint: The tensors.
         depths: The number of blocks in each stage.
         bottleneck: Whether the blocks are bottlenecks.
-        cifar: Builds He et al.'s CIFAR-10 variant, which has a 3x3 stem of 16
-            channels, no pooling and shortcuts without parameters.
+        cifar: Builds a CIFAR-10 variant, which has a 3x3 stem and no pooling.
+        width: The channels of the stem.
+        learned_shortcuts: If false, a shortcut widens by padding with zeros.
+        statistics: Those of the training images.
     """
 
     def __init__(
@@ -72,11 +74,15 @@ class ResNet(nnx.Module):
         *,
         bottleneck: bool = False,
         cifar: bool = False,
+        width: int = 64,
+        learned_shortcuts: bool = True,
+        statistics: Statistics = IMAGENET,
     ) -> None:
-        width, size, stride, head, classes = (
-            (16, 3, 1, "linear", 10) if cifar else (64, 7, 2, "fc", 1000)
-        )
-        self.pools = not cifar
+        # Most CIFAR-10 checkpoints have other names for these.
+        head = "linear" if checkpoint.shape("linear.weight") else "fc"
+        checkpoint.rename(".shortcut.", ".downsample.")
+        size, stride, classes = (3, 1, 10) if cifar else (7, 2, 1000)
+        self.pools, self.statistics = not cifar, statistics
         self.stem = FoldedConv(checkpoint, "conv1", "bn1", 3, width, size, stride)
         self.blocks = nnx.List[Block]()
         channels = width
@@ -89,14 +95,14 @@ class ResNet(nnx.Module):
                     width * 2**stage,
                     stride=2 if stage > 0 and index == 0 else 1,
                     bottleneck=bottleneck,
-                    learned_shortcut=not cifar,
+                    learned_shortcut=learned_shortcuts,
                 )
                 self.blocks.append(block)
                 channels = block.outputs
         self.head = Dense(checkpoint, head, channels, classes)
 
     def __call__(self, images: Float[Array, "b h w 3"]) -> Float[Array, "b classes"]:
-        features = self.stem(normalize(images).astype(self.head.kernel.dtype))
+        features = self.stem(normalize(images, self.statistics, self.head))
         if self.pools:
             features = nnx.max_pool(features, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         # The ReLU commutes with max-pooling, and has a quarter of the work after it.

@@ -1,0 +1,136 @@
+"""Networks of parallel branches, built from a nested description."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+
+from querax_models.checkpoint import Checkpoint
+from querax_models.layers import SYMMETRIC, Dense, Features, FoldedConv, Logits, normalize
+
+_BATCH_NORM_EPSILON = 1e-3
+
+
+class Conv(NamedTuple):
+    """A convolution, batch norm and ReLU. One with a stride is never padded."""
+
+    name: str
+    outputs: int
+    size: int | tuple[int, int] = 1
+    stride: int = 1
+    padded: bool = True
+
+
+class Pool(NamedTuple):
+    """A 3x3 pool. "max" has stride 2. "mean" counts the padding, and "inner mean" does not."""
+
+    kind: Literal["max", "mean", "inner mean"]
+
+
+class Fork(NamedTuple):
+    """Branches whose outputs are joined. Names in them follow `prefix`."""
+
+    prefix: str
+    branches: Sequence[Sequence["Part"]]
+
+
+class Residual(NamedTuple):
+    """A fork that is mapped back to its input's channels, scaled and added to that input."""
+
+    fork: Fork
+    scale: float
+    rectified: bool = True
+
+
+Part = Conv | Pool | Fork | Residual
+
+
+class Chain(nnx.Module):
+    """Parts that follow each other."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, prefix: str, parts: Sequence[Part], channels: int
+    ) -> None:
+        self.layers = nnx.List[nnx.Module]()
+        for part in parts:
+            layer = _LAYERS[type(part)](checkpoint, prefix, part, channels)
+            self.layers.append(layer)
+            channels = layer.outputs
+        self.outputs = channels
+
+    def __call__(self, features: Features) -> Features:
+        for layer in self.layers:
+            features = layer(features)
+        return features
+
+
+class _Conv(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Conv, channels: int) -> None:
+        self.outputs, name = part.outputs, prefix + part.name
+        self.conv = FoldedConv(
+            checkpoint,
+            f"{name}.conv",
+            f"{name}.bn",
+            channels,
+            part.outputs,
+            part.size,
+            part.stride,
+            padded=part.padded and part.stride == 1,
+            epsilon=_BATCH_NORM_EPSILON,
+        )
+
+    def __call__(self, features: Features) -> Features:
+        return nnx.relu(self.conv(features))
+
+
+class _Pool(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Pool, channels: int) -> None:
+        self.outputs, self.kind = channels, part.kind
+
+    def __call__(self, features: Features) -> Features:
+        if self.kind == "max":
+            return nnx.max_pool(features, (3, 3), (2, 2))
+        return nnx.avg_pool(features, (3, 3), padding="SAME", count_include_pad=self.kind == "mean")
+
+
+class _Fork(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Fork, channels: int) -> None:
+        self.branches = nnx.List(
+            Chain(checkpoint, prefix + part.prefix, branch, channels) for branch in part.branches
+        )
+        self.outputs = sum(branch.outputs for branch in self.branches)
+
+    def __call__(self, features: Features) -> Features:
+        return jnp.concatenate([branch(features) for branch in self.branches], axis=-1)
+
+
+class _Residual(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Residual, channels: int) -> None:
+        self.outputs, self.scale, self.rectified = channels, part.scale, part.rectified
+        self.fork = _Fork(checkpoint, prefix, part.fork, channels)
+        name = f"{prefix}{part.fork.prefix}conv2d"
+        self.projection = FoldedConv(checkpoint, name, None, self.fork.outputs, channels, 1)
+
+    def __call__(self, features: Features) -> Features:
+        features += self.scale * self.projection(self.fork(features))
+        return nnx.relu(features) if self.rectified else features
+
+
+_LAYERS: dict[type, type] = {Conv: _Conv, Pool: _Pool, Fork: _Fork, Residual: _Residual}
+
+
+class BranchedNetwork(nnx.Module):
+    """Maps images in [0, 1] through `parts`, a mean over positions and a head, to logits."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, parts: Sequence[Part], head: str, classes: int
+    ) -> None:
+        self.body = Chain(checkpoint, "", parts, 3)
+        self.head = Dense(checkpoint, head, self.body.outputs, classes)
+
+    def __call__(self, images: Features) -> Logits:
+        features = normalize(images, SYMMETRIC, self.head)
+        if min(images.shape[1:3]) < 75:
+            raise ValueError(f"this model needs at least 75x75 pixels, not {images.shape[1:3]}")
+        return self.head(self.body(features).mean(axis=(1, 2)))
