@@ -51,7 +51,7 @@ class Suite:
 
     @property
     def published_attack(self) -> querax.Attack:
-        return GSBAK(self.reduction_factor) if self.reduction_factor else SparseEvo()
+        return GSBAK(self.reduction_factor) if self.paper == "gsbak" else SparseEvo()
 
     @property
     def adaptive_attack(self) -> querax.Attack:

@@ -102,7 +102,7 @@ def model():
                 time.sleep(0.02)
         return toys.logits(images) + float(os.environ.get("DRIFT", 0)) * np.arange(6)
 
-    return querax.HostModel(logits)
+    return toys.host(logits)
 
 
 def random_model():

@@ -36,9 +36,14 @@ def toy_attack(name):
         for name, kind in ATTACKS.items()
     ]
 )
-def attack(request):
+def attack_name(request):
     """Every attack, with the baselines among the slow tests."""
-    return toy_attack(request.param)
+    return request.param
+
+
+@pytest.fixture
+def attack(attack_name):
+    return toy_attack(attack_name)
 
 
 @pytest.fixture(params=ATTACKS)

@@ -7,7 +7,7 @@ from PIL import Image
 import commands
 import toys
 from commands import attack, read_run
-from querax_experiments import cli, folders
+from querax_experiments import catalog, cli, folders
 from querax_experiments.classes import Classes, read_class_names
 from querax_experiments.classifier import load_classifier
 from querax_experiments.images import read_image
@@ -161,6 +161,32 @@ def test_targets_are_given_by_name(images, tmp_path):
     assert {row.top_after.split()[0] for row in read_run(tmp_path / "run").itertuples()} == {"5"}
 
 
+def test_the_models_own_top_k_can_be_the_source_set(images, tmp_path):
+    assert attack(images, tmp_path / "run", "--source_set=top_k", "--k=2", "--budget=400") == 0
+    for row in read_run(tmp_path / "run").itertuples():
+        assert row.labels.split() == row.top_before.split()[:2]
+        assert not set(row.labels.split()) & set(row.top_after.split()[:2])
+    assert cli.main(["verify", str(tmp_path / "run")]) == 0
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "square:radius=1,gsbak:initialization=random:boundary_approach=6",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in catalog.ATTACKS),
+    ],
+)
+def test_attacks_and_ablations_run_by_name(images, tmp_path, names):
+    run = tmp_path / "run"
+    assert attack(images, run, f"--attack={names}", "--goal=targeted", "--budget=1500") == 0
+    rows = read_run(run)
+    assert len(rows) == 4 * len(names.split(","))
+    assert "True" in set(rows.found)
+    needs_start = rows.job.str.match(r".*(sparseevo|cgba|pointwise|hsja|random)")
+    assert ((rows.start != "") == needs_start).all()
+    assert cli.main(["verify", str(run)]) == cli.main(["report", str(run)]) == 0
+
+
 def test_a_label_only_model_serves_a_sparse_attack(images, tmp_path):
     flags = "--model=commands:labels_model", "--attack=adaptive_sparseevo"
     assert attack(images, tmp_path / "run", *flags) == 0
@@ -184,6 +210,9 @@ def test_the_weights_hash_follows_the_weights():
         ("--attack=fgsm", "choose from"),
         ("--attack=gsbak:speed=1", "no setting 'speed'"),
         ("--attack=gsbak:reduction_factor=9", "reduction_factor=9"),
+        ("--attack=gsbak:reduction_factor=four", "reduction_factor must be an integer"),
+        ("--attack=cgba:search=round", "one of None, flat, curved"),
+        ("--attack=gsbak:walk_method=3", "no target classes"),
         ("--goal=both", "--goal"),
         ("--k=0", "--k"),
         ("--k=6", "too large"),

@@ -75,9 +75,10 @@ def test_a_stopped_run_resumes_inside_its_batch(images, whole, tmp_path, stop, c
     assert not checkpoint.exists()
 
 
-@pytest.mark.parametrize("name", ["adaptive_gsbak", "adaptive_sparseevo", "gsbak", "sparseevo"])
-def test_a_failing_host_call_loses_no_query(images, tmp_path, name, monkeypatch, capsys):
-    flags = MODEL, f"--attack={name}", "--limit=4"
+def test_a_failing_host_call_loses_no_query(images, tmp_path, attack_name, monkeypatch, capsys):
+    # At its default radius Square fools the toy at once, before the failing call.
+    text = attack_name + ":radius=0.1" * (attack_name == "square")
+    flags = MODEL, f"--attack={text}", "--limit=4"
     assert attack(images, tmp_path / "whole", *flags) == 0
     monkeypatch.setenv("FAIL_AT", "14")
     assert attack(images, tmp_path / "run", *flags) == 1

@@ -1,6 +1,7 @@
 """Turns a job and the run's images into goals and starts."""
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,8 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
     run's shuffled order, that shares no label with it. With `--targets`, images that have
     one of them as a true label are left out.
     """
+    if settings.source_set == "top_k":
+        sources = [dataclasses.replace(source, labels=source.top[: job.k]) for source in sources]
     attacked = [(index, source) for index, source in enumerate(sources) if source.attacked]
     if job.goal == "untargeted":
         return [Case(source, [], None) for _, source in attacked]

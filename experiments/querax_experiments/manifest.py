@@ -34,6 +34,7 @@ class Settings:
     resize: Resize
     class_names: list[str]
     shard_count: int
+    source_set: str = "labels"
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -109,7 +109,8 @@ def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]
     """Decodes each image once, and asks the model for its top labels."""
     sources: list[Source] = []
     unreadable, files, limit = [], list(request.hashes), request.settings.limit
-    count = max(request.settings.k) + max(_TOP_LABELS, *map(len, request.labels.values()))
+    k = max(request.settings.k)
+    count = k + max(k, _TOP_LABELS, *map(len, request.labels.values()))
     for first in tqdm(range(0, len(files), batch_size), "labelling", leave=False, disable=None):
         images = {}
         for file in files[first : first + batch_size]:
@@ -174,9 +175,9 @@ def differences(request: Request, manifest: Manifest) -> list[str]:
         return found
     if request.images_sha256 != manifest.images_sha256:
         return ["other images or labels"]
-    if [j.attack_settings for j in sweep(request.settings)] != [
-        j.attack_settings for j in manifest.jobs
-    ]:
+    # A setting that the run does not record is newer than the run, and its default changes nothing.
+    pairs = zip(sweep(request.settings), manifest.jobs, strict=True)
+    if not all(old.attack_settings.items() <= new.attack_settings.items() for new, old in pairs):
         return ["other default settings of an attack"]
     then, now = (
         np.array(output, float)

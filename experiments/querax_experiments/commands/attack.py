@@ -36,7 +36,7 @@ def define_flags(values: flags.FlagValues) -> None:
         )
     )
     text("model", None, "A built-in model, or package.module:function that returns yours.")
-    text("weights", None, "A checkpoint for a built-in model. For yours, a file to hash.")
+    text("weights", None, "A file or hub id for a built-in model. For yours, a file to hash.")
     text("class_names", None, "A comma-separated list, or a file with a name on each line.")
     text("image_size", None, "The model's input, as SIDE or HEIGHTxWIDTH.")
     choice("channels", "3", ["1", "3"], "Whether the model takes greyscale or RGB.")
@@ -51,6 +51,7 @@ def define_flags(values: flags.FlagValues) -> None:
     listing("goal", None, "untargeted (the default), targeted, or both.")
     listing("k", None, "The K of each top-K goal. The default is 1.")
     listing("targets", None, "Target classes. The default is another image's top K.")
+    choice("source_set", "labels", ["labels", "top_k"], "The classes that must leave the top K.")
     integer("budget", 5000, "The most queries for each image.", lower_bound=0)
     integer("seed", 0, "The seed of the sample, the targets and the attacks.", lower_bound=0)
     boolean("quantize", False, "Find 8-bit results, which survive being saved as PNG.")
@@ -146,13 +147,15 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
         resize=values.resize,
         class_names=list(classes.names),
         shard_count=shard_count,
+        source_set=values.source_set,
     )
     inputs.require_image_shape("--image_size", settings.image_shape)
     if values.labels:
         labels = folders.labels_from_table(files, classes, Path(values.labels))
     else:
         labels = folders.labels_from_folders(files, classes)
-    weights = values.weights and str(Path(values.weights).absolute())
+    is_file = values.weights and Path(values.weights).is_file()
+    weights = str(Path(values.weights).absolute()) if is_file else values.weights
     return planning.Request(
         settings, classifier, weights, folder, labels, values.batch_size, values.check
     )

@@ -39,8 +39,9 @@ class Outcome:
     @property
     def task(self) -> str:
         """What jobs must share to be compared in one table."""
-        job = self.job
-        return f"{self.manifest.settings.model}, {job.goal}, K={job.k}, {job.norm.upper()}"
+        job, settings = self.job, self.manifest.settings
+        goal = job.goal + " from the top K" * (settings.source_set == "top_k")
+        return f"{settings.model}, {goal}, K={job.k}, {job.norm.upper()}"
 
     @property
     def budget(self) -> int:
