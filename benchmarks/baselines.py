@@ -21,9 +21,9 @@ FIGURE = flags.DEFINE_string("figure", None, "Where to draw distance against que
 _L2 = {
     "AdaptiveGSBAK": ["adaptive_gsbak"],
     "GSBAK": ["gsbak:reduction_factor=1"],
-    "Square": [f"square:radius={radius}" for radius in (0.25, 0.5, 1, 2)],
-    "SimBA": ["simba:step_size=0.05:first_band=16"],
-    "PPBA": ["ppba:step_size=0.003"],
+    "Square": [f"square:radius={radius}" for radius in (0.3, 0.6, 1.2, 2.4)],
+    "SimBA": [f"simba:step_size={step}:first_band=32" for step in (0.025, 0.05)],
+    "PPBA": [f"ppba:step_size={step}" for step in (0.001, 0.003)],
     "CGBA": ["cgba:reduction_factor=1"],
 }
 _L0 = {

@@ -17,6 +17,7 @@ from jaxtyping import Float, UInt8
 import querax
 import querax_models
 from gsbak_jax import GSBAK, AdaptiveGSBAK
+from querax import memory
 from querax_experiments.images import read_image
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
@@ -122,7 +123,7 @@ def measure(
         return pickle.loads(file.read_bytes())
     model = load_model(suite.model) if model is None else model
     key = jax.random.key(seed)
-    batch_size = len(suite.images) if suite.images.shape[1] < 100 else _even_batch(suite)
+    batch_size = _even_batch(suite)
     result = querax.run(
         attack,
         model,
@@ -145,4 +146,6 @@ def measure_seeds(attack: querax.Attack, suite: Suite) -> list[querax.Result]:
 
 
 def _even_batch(suite: Suite) -> int:
-    return max(size for size in range(1, 5) if len(suite.images) % size == 0)
+    """Returns the largest batch that suits the device and leaves no slot empty."""
+    most = memory.default_batch_size(suite.images.shape[1:])
+    return max(size for size in range(1, most + 1) if len(suite.images) % size == 0)

@@ -13,6 +13,7 @@ import comparison
 import querax
 import suites
 from gsbak_jax import AdaptiveGSBAK
+from querax.checks import forward
 from querax.eight_bit import LEVELS
 from querax.models import as_model
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
@@ -21,8 +22,6 @@ SECONDS = flags.DEFINE_float("seconds", 8, "About how long to time each attack."
 INTERFACES = flags.DEFINE_list("interfaces", "run", "Any of run, step and host.")
 SIZES = flags.DEFINE_list("sizes", "resnet20:32,resnet18:8", "Each a model and a batch size.")
 
-forward = jax.jit(querax.JaxModel.__call__)
-
 
 def rate(work: Callable[[], int]) -> float:
     started = time.perf_counter()
@@ -30,8 +29,7 @@ def rate(work: Callable[[], int]) -> float:
 
 
 def bare(model: querax.JaxModel, images: jax.Array, calls: int) -> int:
-    for _ in range(calls):
-        forward(model, images).block_until_ready()
+    jax.block_until_ready([forward(model, images) for _ in range(calls)])
     return calls * len(images)
 
 
@@ -66,8 +64,10 @@ def padded_forward(model: querax.JaxModel, size: int, images: np.ndarray) -> np.
 def main(_: list[str]) -> None:
     rows = []
     for name, size in (item.split(":") for item in SIZES.value):
-        suite = suites.load_suites(f"gsbak_{name}_untargeted_k1")[0].first(int(size))
-        model, images = as_model(suites.load_model(suite.model)), LEVELS[suite.images]
+        suite = suites.load_suites(f"gsbak_{name}_untargeted_k1")[0]
+        cases = np.arange(int(size)) % len(suite.images)
+        model, images = as_model(suites.load_model(suite.model)), LEVELS[suite.images[cases]]
+        goal = querax.untargeted(suite.goal.labels[cases])
         on_device = jax.device_put(images)
         bare(model, on_device, 2)
         budget = round(
@@ -79,7 +79,7 @@ def main(_: list[str]) -> None:
         for attack in (suite.published_attack, AdaptiveGSBAK(), SparseEvo(), AdaptiveSparseEvo()):
             row = {"Model": suite.model, "Images": len(images), "Attack": type(attack).__name__}
             for interface in INTERFACES.value:
-                work = functools.partial(attacked, interface, attack, model, images, suite.goal)
+                work = functools.partial(attacked, interface, attack, model, images, goal)
                 work(2)  # Compiles.
                 before, counted, after = (
                     time_bare(),

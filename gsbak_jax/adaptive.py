@@ -21,10 +21,11 @@ _PRIORITY_NOISE = 0.6
 _STALENESS_ANGLE = 30.0
 
 # Stepping.
-_SLOPE_EXPONENT = 0.6
+_SLOPE_EXPONENT = 0.5
 _LOW_PASS_EXPONENT = 0.5
 _DECAY = 0.45
 _ANNEALING_QUERIES = 300
+_SATURATING_RADIUS = 6.0
 
 # The walk to the first success.
 _WALK_YIELD = 0.65
@@ -33,7 +34,8 @@ _PATIENT_ROUNDS = 10
 _URGENT_STRIDE = 1.4
 _STEP_PER_ATOM = 0.029
 _LARGEST_BUNDLE = 6
-_WALK_TURN = 0.7
+_WALK_TURN = 0.9
+_FIRST_SCOUT, _SCOUT_GROWTH, _SCOUT_SHRINKAGE = 4.0, 2.0, 0.7
 
 # Holding the boundary.
 _RADIAL_GAIN = 1.25
@@ -64,7 +66,7 @@ class Scale(NamedTuple):
             probes,
             min(_LARGEST_BUNDLE, math.prod(shape) // probes),
             _STEP_PER_ATOM * size**0.47,
-            90 * size**0.45,
+            90 * size**0.14,
         )
 
 
@@ -87,6 +89,7 @@ class Search(NamedTuple):
     walking: Flag  # Whether no centre has been adversarial yet.
     step: Scalar  # The length of the next step, for each probe of a round.
     promised: Scalar  # The gain that the slopes predicted for the last step.
+    scout_length: Scalar
     velocity: Image
     travelled: Scalar  # The angle through which the perturbation has turned.
     probed_at: Image  # For each atom, `travelled` when it was last probed.
@@ -148,6 +151,7 @@ class AdaptiveGSBAK(Attack[Search]):
             walking=jnp.asarray(True),
             step=jnp.float32(scale.walk_step),
             promised=zero,
+            scout_length=jnp.float32(_FIRST_SCOUT * scale.walk_step * math.sqrt(scale.probes)),
             velocity=jnp.zeros_like(task.source),
             travelled=zero,
             probed_at=jnp.full_like(task.source, -jnp.inf),
@@ -160,7 +164,7 @@ class AdaptiveGSBAK(Attack[Search]):
     def begin(self, search: Search, task: Task, answer: Answer) -> Search:
         if task.start is not None:
             return search
-        return self._after_centre(search, task, task.source, answer)
+        return self._after_centre(*_heard(search, task, answer), task, task.source, answer)
 
     def ask(self, search: Search, task: Task) -> Image:
         scale, slot = Scale.of(task.source.shape), search.round.answered
@@ -171,7 +175,11 @@ class AdaptiveGSBAK(Attack[Search]):
         weights = self._probe_length(search, scale) * _weights(search, scale)[members]
         weights *= jnp.where(echo, precision.ECHO_SHARE, 1)
         probe = search.round.atoms.take(members).combine(weights)
-        return jnp.where(slot < 0, search.point, search.centre + probe)
+        query = jnp.where(slot < 0, search.point, search.centre + probe)
+        if task.goal.is_targeted:
+            return query
+        scout = task.source + search.scout_length * unit(search.point - task.source)
+        return jnp.where(slot == _scout_slot(search, task, scale), scout, query)
 
     def _probe_length(self, search: Search, scale: Scale) -> Scalar:
         wanted = jnp.maximum(_PROBE_SHARE * search.step, search.precision.shortest_probe)
@@ -179,35 +187,48 @@ class AdaptiveGSBAK(Attack[Search]):
 
     def tell(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
         scale, slot = Scale.of(task.source.shape), search.round.answered
-        change = _objective(answer, task.goal, search.deficit) - search.objective
+        search, objective = _heard(search, task, answer)
+        change = objective - search.objective
         # Equal scores can give objectives that differ in their last bit.
         responded = answer.valid & (
             jnp.abs(change) > _ROUND_OFF * (jnp.abs(search.objective) + search.deficit)
         )
         changes = search.round.changes.at[slot].set(jnp.where(responded, change, 0))
-        probed = search._replace(round=search.round._replace(changes=changes, answered=slot + 1))
-        search = select(slot < 0, self._after_centre(search, task, query, answer), probed)
+        scouted = search.scout_length * jnp.where(
+            answer.adversarial, _SCOUT_SHRINKAGE, _SCOUT_GROWTH
+        )
+        probed = search._replace(
+            round=search.round._replace(changes=changes, answered=slot + 1),
+            scout_length=jnp.where(
+                slot == _scout_slot(search, task, scale),
+                jnp.minimum(scouted, math.sqrt(query.size)),
+                search.scout_length,
+            ),
+        )
+        search = select(
+            slot < 0, self._after_centre(search, objective, task, query, answer), probed
+        )
         # Rounds have one length, so a batch ends them together and pays for this once a round.
         ended = search.round.answered == scale.probes
         return when(ended, self._end_round, search, task)
 
-    def _after_centre(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
+    def _after_centre(
+        self, search: Search, objective: Scalar, task: Task, query: Image, answer: Answer
+    ) -> Search:
         scale = Scale.of(task.source.shape)
-        surplus = answer.margin - answer.clearance
-        deficit = jnp.where(search.deficit > 0, search.deficit, -surplus)
-        objective = _objective(answer, task.goal, deficit)
         walking = search.walking & ~answer.adversarial
 
         age = 1 + task.queries.astype(jnp.float32) / _ANNEALING_QUERIES
-        turn = self.angle / jnp.sqrt(12 * age) * length(search.point - task.source)
+        radius = length(search.point - task.source)
+        # Slopes flatten over a fixed length, so far from the source an equal angle overshoots.
+        turn = self.angle * radius * jax.lax.rsqrt(12 * age * (1 + radius / _SATURATING_RADIUS))
         walk_step = _walk_step(search, task, scale, gain=objective - search.objective)
         step = jnp.where(walking, jnp.maximum(walk_step, _WALK_TURN * turn), turn)
 
         moved = search._replace(
             centre=query,
             objective=objective,
-            surplus=surplus,
-            deficit=deficit,
+            surplus=answer.margin - answer.clearance,
             walking=walking,
             step=step,
         )
@@ -219,11 +240,15 @@ class AdaptiveGSBAK(Attack[Search]):
         scale = Scale.of(task.source.shape)
         indices, changes = search.round.indices, search.round.changes
         probe_length = self._probe_length(search, scale)
-        real = ~search.precision.wants_echo | (
-            jnp.arange(scale.probes, dtype=jnp.int32) < scale.probes - 1
-        )
+        limits = self._shortest_probe(scale), _longest_probe(scale)
+        slots = jnp.arange(scale.probes, dtype=jnp.int32)
+        is_echo = search.precision.wants_echo & (slots == scale.probes - 1) & (slots > 0)
+        real = ~is_echo & (slots != _scout_slot(search, task, scale))
         weights = _weights(search, scale) * jnp.tile(real, scale.bundle).astype(jnp.float32)
-        slopes = jnp.tile(changes * (1 / probe_length), scale.bundle)
+        # The signs are random, so what long probes share is curvature and the centre's rounding.
+        is_long = probe_length > jnp.maximum(_PROBE_SHARE * search.step, self.shortest_probe)
+        shared = jnp.where(is_long & (scale.probes > 3), jnp.mean(changes, where=real), 0)
+        slopes = jnp.tile((changes - shared) * (1 / probe_length), scale.bundle)
         shares = jnp.square(weights)  # How much of a probe each atom was.
 
         # An atom in a bundle is only partly measured, and so is soon worth probing again.
@@ -233,9 +258,7 @@ class AdaptiveGSBAK(Attack[Search]):
         )
         search = self._move(search, task, scale, weights * slopes, shares)._replace(
             probed_at=probed_at.at[indices].set(stamps).reshape(task.source.shape),
-            precision=precision.update(
-                search.precision, changes, probe_length, _longest_probe(scale)
-            ),
+            precision=precision.update(search.precision, changes, real, probe_length, limits),
         )
         if self.learn_energy:
             search = search._replace(
@@ -315,6 +338,23 @@ class _EightBitAdaptiveGSBAK(AdaptiveGSBAK):
         height, width, channels = scale.basis.shape
         values = min(scale.basis.side, height) * min(scale.basis.side, width) * channels
         return max(self.shortest_probe, 0.6 * math.sqrt(values) / 255)
+
+
+def _heard(search: Search, task: Task, answer: Answer) -> tuple[Search, Scalar]:
+    """Returns the search, which takes its scale from the first answer, and the objective."""
+    is_first = (search.deficit <= 0) & answer.valid
+    deficit = jnp.where(is_first, answer.clearance - answer.margin, search.deficit)
+    return search._replace(deficit=deficit), _objective(answer, task.goal, deficit)
+
+
+def _scout_slot(search: Search, task: Task, scale: Scale) -> Count:
+    """Returns the probe that this round gives up to a scout, or an index past the last.
+
+    The walk arrives close but late. A multiple of its perturbation is an early result.
+    """
+    can_scout = not task.goal.is_targeted and scale.probes > 3
+    scouts = can_scout & search.walking & (search.travelled > 0)
+    return jnp.where(scouts, scale.probes - 2, scale.probes + 1).astype(jnp.int32)
 
 
 def _objective(answer: Answer, goal: Goal, deficit: Scalar) -> Scalar:

@@ -9,44 +9,56 @@ of the change.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from querax.types import Count, Flag, Scalar
 
 ECHO_SHARE = 1 / 8
-_CLEAN_ECHOES = 3  # In a row, after which no more are sent.
-_LARGEST_ECHO_ERROR = 0.25  # As a share of the round's typical change.
+_CLEAN_ROUNDS = 3  # In a row, after which only lengthened probes get an echo, this often.
+_LARGEST_ECHO_ERROR = 0.6  # As a share of the round's typical change.
 _MOST_UNCHANGED = 1 / 3
+_GROWTH, _SILENT_GROWTH, _SHRINKAGE = 1.6, 4.0, 0.9
 
 
 class Precision(NamedTuple):
     shortest_probe: Scalar
-    clean_echoes: Count
+    is_lengthened: Flag
+    clean_rounds: Count
     silent_rounds: Count  # In a row at the longest probe, with no change at all.
 
     @property
     def wants_echo(self) -> Flag:
-        return self.clean_echoes < _CLEAN_ECHOES
+        is_due = self.is_lengthened & (self.clean_rounds % _CLEAN_ROUNDS == 0)
+        return is_due | (self.clean_rounds < _CLEAN_ROUNDS)
 
 
 def init(shortest_probe: float) -> Precision:
-    return Precision(jnp.float32(shortest_probe), jnp.int32(0), jnp.int32(0))
+    return Precision(jnp.float32(shortest_probe), jnp.asarray(False), jnp.int32(0), jnp.int32(0))
 
 
 def update(
-    precision: Precision, changes: Float[Array, " probes"], probe_length: Scalar, longest: float
+    precision: Precision,
+    changes: Float[Array, " probes"],
+    real: Bool[Array, " probes"],
+    probe_length: Scalar,
+    limits: tuple[float, float],
 ) -> Precision:
     """Takes a round's changes in the objective. If one is an echo, it is the last, of the first."""
-    probes, echo = changes[:-1], changes[-1]
-    typical = jnp.sqrt(jnp.mean(jnp.square(probes)))
-    error = jnp.abs(echo - ECHO_SHARE * probes[0])
+    shortest, longest = limits
+    typical = jnp.sqrt(jnp.mean(jnp.square(changes), where=real))
+    error = jnp.abs(changes[-1] - ECHO_SHARE * changes[0])
     at_longest = probe_length >= longest
     noisy = precision.wants_echo & (error > _LARGEST_ECHO_ERROR * typical) & ~at_longest
-    coarse = jnp.mean(probes == 0, dtype=jnp.float32) > _MOST_UNCHANGED
+    coarse = jnp.mean(changes == 0, dtype=jnp.float32, where=real) > _MOST_UNCHANGED
     silent = typical == 0
-    longer = jnp.minimum(jnp.where(silent, 4.0, 1.6) * probe_length, longest)
+    longer = jnp.minimum(jnp.where(silent, _SILENT_GROWTH, _GROWTH) * probe_length, longest)
+    # Without this, every false alarm would lengthen the probes for good.
+    shorter = jnp.maximum(
+        jnp.where(precision.wants_echo, _SHRINKAGE, 1) * precision.shortest_probe, shortest
+    )
     return Precision(
-        jnp.where(noisy | coarse, longer, precision.shortest_probe),
-        jnp.where(noisy, 0, precision.clean_echoes + (~silent).astype(jnp.int32)),
+        jnp.where(noisy | coarse, longer, shorter),
+        noisy | coarse | (shorter > shortest),
+        jnp.where(noisy, 0, precision.clean_rounds + (~silent).astype(jnp.int32)),
         jnp.where(silent & at_longest, precision.silent_rounds + 1, 0),
     )

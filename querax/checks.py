@@ -43,10 +43,10 @@ def evaluate(model: Model, images: Float[np.ndarray, "b h w c"]) -> np.ndarray:
     """Returns the outputs of either kind of model, as the driver would compute them."""
     if isinstance(model, HostModel):
         return model(images)
-    return np.asarray(_evaluate_jitted(model, images))
+    return np.asarray(forward(model, images))
 
 
-_evaluate_jitted = jax.jit(JaxModel.__call__)
+forward = jax.jit(JaxModel.__call__)
 
 
 def check_model(

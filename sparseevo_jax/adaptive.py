@@ -16,7 +16,6 @@ from sparseevo_jax import masks, moves
 # The start of an untargeted attack.
 _FIRST_SCATTER = 2.0
 _SCATTER_GROWTH = 1.3
-_SCATTER_SPREAD = 0.22
 _MOST_SCATTERS = 500
 
 # Removal.
@@ -35,7 +34,6 @@ class Search(NamedTuple):
     image: Image  # The latest adversarial query.
     pixels: Count  # How many pixels it changes.
     has_start: Flag
-    scatter_size: Scalar
     scatters: Count
     share: Scalar  # Of the changed pixels, for the next removal.
     blame: Field  # Grows on the pixels of failed removals.
@@ -56,7 +54,7 @@ class AdaptiveSparseEvo(Attack[Search]):
         size_weight: How much the logarithm of a pixel's change counts in its usefulness.
         blame_weight: How much its part in failed removals counts.
         patches: Whether neighbouring pixels tend to be removed together.
-        sharpen_rate: The share of removals that also sharpen the most useful pixels.
+        sharpen_rate: The share of queries on which a removal also sharpens useful pixels.
         plateau_rate: The share of queries on the plateau that rearrange a pixel.
         contrast: The chance that a channel of a starting pixel takes its farther extreme.
     """
@@ -84,7 +82,6 @@ class AdaptiveSparseEvo(Attack[Search]):
             image=task.origin,
             pixels=masks.size(changed_pixels(task.origin, task.source)),
             has_start=jnp.asarray(task.start is not None),
-            scatter_size=jnp.float32(_FIRST_SCATTER),
             scatters=jnp.int32(0),
             share=jnp.float32(_FIRST_SHARE),
             blame=jnp.zeros(task.source.shape[:2], jnp.float32),
@@ -95,12 +92,14 @@ class AdaptiveSparseEvo(Attack[Search]):
         noise_key, key = jax.random.split(task.key)
         noise = jax.random.normal(noise_key, search.blame.shape, jnp.float32)
         rearranges = self._rearranges(search, task)
-        query = search.image
-        for wanted, move in [
-            (~search.has_start, self._scatter),
+        options = [
             (search.has_start & rearranges, self._rearrangement),
             (search.has_start & ~rearranges, self._removal),
-        ]:
+        ]
+        if task.start is None:
+            options.append((~search.has_start, self._scatter))
+        query = search.image
+        for wanted, move in options:
             query = when(wanted, move, query, search, task._replace(key=key), noise)
         return query
 
@@ -111,9 +110,9 @@ class AdaptiveSparseEvo(Attack[Search]):
 
     def _scatter(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
         """Sets random pixels, mostly central ones, to colours far from their own."""
-        height, width = noise.shape
-        ranks = -moves.centre_preference(height, width, _SCATTER_SPREAD) - 3 * noise
-        count = search.scatter_size.astype(jnp.int32)
+        ranks = -moves.centre_preference(*noise.shape) - noise
+        wanted = _FIRST_SCATTER * _SCATTER_GROWTH ** search.scatters.astype(jnp.float32)
+        count = jnp.minimum(wanted, 2 * noise.size).astype(jnp.int32)
         chosen = masks.lowest(ranks, jnp.ones(noise.shape, bool), count)
         # If covering the whole image has failed, the farthest colours are not the answer.
         contrast = jnp.where(count > noise.size, 0.5, self.contrast)
@@ -177,10 +176,7 @@ class AdaptiveSparseEvo(Attack[Search]):
             needed=search.needed | (removed & alone),
         )
 
-        scattered = search._replace(
-            scatter_size=jnp.minimum(_SCATTER_GROWTH * search.scatter_size, 2 * changed.size),
-            scatters=search.scatters + 1,
-        )
+        scattered = search._replace(scatters=search.scatters + 1)
         search = select(
             search.has_start,
             select(self._rearranges(search, task), rearranged, thinned),

@@ -77,8 +77,3 @@ def highest_one(ranks: Field, mask: Mask) -> Mask:
     """Marks the one pixel of `mask` that ranks highest, if `mask` has any."""
     index = jnp.argmax(jnp.where(mask, ranks, -jnp.inf)).astype(jnp.int32)
     return mask & (jnp.arange(mask.size, dtype=jnp.int32).reshape(mask.shape) == index)
-
-
-def around(pixel: Mask) -> Mask:
-    """Marks a pixel and its eight neighbours."""
-    return jax.lax.reduce_window(pixel, False, jax.lax.bitwise_or, (3, 3), (1, 1), "SAME")

@@ -13,6 +13,8 @@ _SHARPENING = 0.6
 _BLUR_SIDE = 7
 _SMALLEST_PATCH = 3.0
 _PATCHES_ACROSS = 3.0  # At the largest scale.
+_SPREAD = 0.38  # Of the preference for central pixels, as a share of the side.
+_REACH = 2.5  # Of a short move, in pixels.
 
 
 def farthest_colours(source: Image) -> Image:
@@ -20,10 +22,19 @@ def farthest_colours(source: Image) -> Image:
     return (source < 0.5).astype(jnp.float32)
 
 
-def centre_preference(height: int, width: int, spread: float) -> Field:
-    """Returns the logarithm of a Gaussian over the image, `spread` of its side wide."""
+def centre_preference(height: int, width: int) -> Field:
+    """Returns the logarithm of a wide Gaussian over the image."""
     rows, columns = ((jnp.arange(n, dtype=jnp.float32) + 0.5) / n - 0.5 for n in (height, width))
-    return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * spread**2)
+    return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * _SPREAD**2)
+
+
+def _closeness(pixel: Mask) -> Field:
+    """Returns the logarithm of a narrow Gaussian around the one marked pixel."""
+    rows, columns = (
+        (jnp.arange(len(marks), dtype=jnp.int32) - jnp.argmax(marks)).astype(jnp.float32)
+        for marks in (pixel.any(axis=1), pixel.any(axis=0))
+    )
+    return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * _REACH**2)
 
 
 def patchwise(key: Key, noise: Field) -> Field:
@@ -53,13 +64,14 @@ def rearranged(
 ) -> Image:
     """Changes one `pixel` and keeps the count. It takes a colour at the cube's corners.
 
-    With equal chances the pixel has a channel flipped, steps to a free neighbour, or
-    moves next to another changed pixel, whose colour it takes half of the time.
+    With equal chances the pixel has a channel flipped, moves a little, moves close to
+    another changed pixel, whose colour it takes half of the time, or jumps anywhere.
     """
     kind, copies, channel = jax.random.uniform(key, (3,), jnp.float32)
-    flips, steps = kind < 1 / 3, kind < 2 / 3
+    flips, steps, jumps = kind < 1 / 4, kind < 2 / 4, kind >= 3 / 4
     anchor = jnp.where(steps, pixel, masks.highest_one(noise[::-1, ::-1], changed))
-    neighbour = masks.highest_one(noise, masks.around(anchor) & ~changed)
+    preference = jnp.where(jumps, centre_preference(*noise.shape), _closeness(anchor))
+    neighbour = masks.highest_one(noise[::-1] + preference, ~changed)
     flips |= ~jnp.any(neighbour)
     destination = jnp.where(flips, pixel, neighbour)
 
@@ -68,7 +80,7 @@ def rearranged(
 
     own = colour_at(pixel, image)
     moved = jnp.where(
-        steps | (copies < 0.5),
+        steps | (~jumps & (copies < 0.5)),
         colour_at(anchor, image),
         colour_at(destination, farthest_colours(source)),
     )
