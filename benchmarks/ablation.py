@@ -7,7 +7,7 @@ from absl import app, flags
 import comparison
 import suites
 
-IMAGES = flags.DEFINE_integer("images", 24, "How many cases of each suite.")
+IMAGES = flags.DEFINE_integer("images", 16, "How many cases of each suite.")
 
 VARIANTS = {
     "gsbak_resnet20_(untargeted_k1_f1|targeted_k3)": [

@@ -13,7 +13,7 @@ import suites
 from querax_experiments.catalog import parse_attack
 from querax_experiments.report import curves, statistics
 
-IMAGES = flags.DEFINE_integer("images", 20, "How many cases of each suite.")
+IMAGES = flags.DEFINE_integer("images", 16, "How many cases of each suite.")
 BUDGETS = flags.DEFINE_list("budgets", "100,250,1000", "The query counts to tabulate.")
 FIGURE = flags.DEFINE_string("figure", None, "Where to draw distance against queries.")
 

@@ -14,7 +14,7 @@ from querax.models import as_model
 
 MODEL = flags.DEFINE_string("model", "resnet50", "A built-in ImageNet model.")
 IMAGES = flags.DEFINE_integer("images", 4, "How many of the untargeted ResNet-18 cases.")
-BUDGET = flags.DEFINE_integer("budget", 1000, "The queries of the papers' attacks.")
+BUDGET = flags.DEFINE_integer("budget", 2000, "The queries of the papers' attacks.")
 
 
 def main(_: list[str]) -> None:
@@ -25,8 +25,9 @@ def main(_: list[str]) -> None:
         goal = querax.untargeted(logits.argmax(axis=1))
         suite = dataclasses.replace(suite, model=MODEL.value, goal=goal)
         published = suites.measure(suite.published_attack, suite, 0, budget=BUDGET.value)
-        # Half the budget is enough to show any saving from 2x up.
-        adaptive = suites.measure(suite.adaptive_attack, suite, 0, budget=BUDGET.value // 2)
+        # A share of the budget is enough to show any saving from its reciprocal up.
+        least = 2 if suite.paper == "gsbak" else 4
+        adaptive = suites.measure(suite.adaptive_attack, suite, 0, budget=BUDGET.value // least)
         needed = comparison.queries_to_match([adaptive], published.distance)
         rows.append(
             {
@@ -35,8 +36,8 @@ def main(_: list[str]) -> None:
                 "Paper's attack: queries": BUDGET.value,
                 "Solved": comparison.successes(published.distance),
                 "Adaptive: queries to match": f"{needed:.0f}",
-                "Saving": f"{BUDGET.value / needed:.1f}x" if np.isfinite(needed) else "under 2x",
-                "Solved in half": comparison.successes(adaptive.distance),
+                "Saving": f"{BUDGET.value / needed:.1f}x" if np.isfinite(needed) else f"< {least}x",
+                "Adaptive: solved": comparison.successes(adaptive.distance),
             }
         )
     comparison.print_table(rows)

@@ -14,8 +14,10 @@ from jaxtyping import Array, Bool, Float
 from querax.types import Count, Flag, Scalar
 
 ECHO_SHARE = 1 / 8
-_CLEAN_ROUNDS = 3  # In a row, after which only lengthened probes get an echo, this often.
-_LARGEST_ECHO_ERROR = 0.6  # As a share of the round's typical change.
+_CLEAN_ROUNDS = 3  # In a row, after which echoes come only so often:
+_PERIOD, _LENGTHENED_PERIOD = 8, 3  # Probes shrink with the step, and may drown late.
+# As shares of the round's typical change. Long probes bend, so they are allowed more.
+_LARGEST_ERROR, _LARGEST_LENGTHENED_ERROR = 0.25, 0.55
 _MOST_UNCHANGED = 1 / 3
 _GROWTH, _SILENT_GROWTH, _SHRINKAGE = 1.6, 4.0, 0.9
 
@@ -28,8 +30,8 @@ class Precision(NamedTuple):
 
     @property
     def wants_echo(self) -> Flag:
-        is_due = self.is_lengthened & (self.clean_rounds % _CLEAN_ROUNDS == 0)
-        return is_due | (self.clean_rounds < _CLEAN_ROUNDS)
+        period = jnp.where(self.is_lengthened, _LENGTHENED_PERIOD, _PERIOD)
+        return (self.clean_rounds % period == 0) | (self.clean_rounds < _CLEAN_ROUNDS)
 
 
 def init(shortest_probe: float) -> Precision:
@@ -48,7 +50,8 @@ def update(
     typical = jnp.sqrt(jnp.mean(jnp.square(changes), where=real))
     error = jnp.abs(changes[-1] - ECHO_SHARE * changes[0])
     at_longest = probe_length >= longest
-    noisy = precision.wants_echo & (error > _LARGEST_ECHO_ERROR * typical) & ~at_longest
+    tolerance = jnp.where(precision.is_lengthened, _LARGEST_LENGTHENED_ERROR, _LARGEST_ERROR)
+    noisy = precision.wants_echo & (error > tolerance * typical) & ~at_longest
     coarse = jnp.mean(changes == 0, dtype=jnp.float32, where=real) > _MOST_UNCHANGED
     silent = typical == 0
     longer = jnp.minimum(jnp.where(silent, _SILENT_GROWTH, _GROWTH) * probe_length, longest)
