@@ -92,7 +92,7 @@ class Attack(abc.ABC, Generic[Search]):
         return True
 
     def objective(self, logits: Scores, goal: Goal) -> Scalar:
-        """Returns what an attack with `needs_gradient` hears the gradient of."""
+        """Returns the score to raise. An attack with `needs_gradient` hears its gradient."""
         return goal.soft_margin(logits)
 
     def diagnostics(self, search: Search) -> dict[str, Array]:

@@ -1,8 +1,8 @@
 """Turns a job and the run's images into goals and starts."""
 
 import bisect
+import collections
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,9 +29,9 @@ class Case(NamedTuple):
 def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[Case]:
     """Returns the cases of a job. Jobs with the same goal and K get the same targets.
 
-    Without `--targets`, an image's targets are the model's top K for the next image, in the
-    run's shuffled order, that shares no label with it. With `--targets`, images that have
-    one of them as a true label are left out.
+    By default, an image's targets are the model's top K for the next image, in the run's
+    shuffled order, that shares no label with it. With `--targets`, images that have one of
+    them as a true label are left out.
     """
     if settings.source_set == "top_k":
         sources = [dataclasses.replace(source, labels=source.top[: job.k]) for source in sources]
@@ -39,31 +39,53 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
     if job.goal == "untargeted":
         return [Case(source, [], None) for _, source in attacked]
     needs_start = parse_attack(job.attack).needs_start
-    wanted = set(settings.targets)
-    donors = [i for i, s in enumerate(sources) if not wanted or set(s.top[: job.k]) == wanted]
+    donors = collections.defaultdict[frozenset[int], list[int]](list)
+    for index, source in enumerate(sources):
+        if source.can_donate(settings):
+            donors[frozenset(source.top[: job.k])].append(index)
 
     cases = []
     for index, source in attacked:
-        if wanted & set(source.labels):
-            continue
-        after = bisect.bisect(donors, index)
-        following = (sources[donors[(after + step) % len(donors)]] for step in range(len(donors)))
-        donor = next((d for d in following if not set(d.top[: job.k]) & set(source.labels)), None)
-        if donor is not None:
-            targets = settings.targets or donor.top[: job.k]
-        elif needs_start:
-            raise ValueError(
-                f"{job.attack} needs a start for {source.file}: add an image that the model "
-                f"puts in {'the target classes' if wanted else 'other classes'}"
+        for targets in _target_sets(job, settings, sources, index):
+            fitting = donors.get(frozenset(targets), [])
+            if needs_start and not fitting:
+                raise ValueError(
+                    f"{job.attack} needs a start for {source.file}: add an image that the model "
+                    f"puts in the target classes, {targets}"
+                )
+            start = (
+                sources[fitting[bisect.bisect(fitting, index) % len(fitting)]]
+                if needs_start
+                else None
             )
-        else:
-            # With no image to take them from, the targets are the source's runners-up.
-            runners_up = (label for label in source.top if label not in source.labels)
-            targets = settings.targets or list(itertools.islice(runners_up, job.k))
-        if len(targets) < job.k:
-            raise ValueError(f"K = {job.k} is too large for the classes that the model gives")
-        cases.append(Case(source, targets, donor if needs_start else None))
+            cases.append(Case(source, targets, start))
     return cases
+
+
+def _target_sets(
+    job: Job, settings: Settings, sources: Sequence[Source], index: int
+) -> list[list[int]]:
+    source, wanted = sources[index], settings.targets_per_image
+    if settings.targets:
+        return [] if set(settings.targets) & set(source.labels) else [settings.targets]
+    if settings.target_choice == "image":
+        distinct: dict[frozenset[int], list[int]] = {}
+        for step in range(1, len(sources) + 1):
+            donor = sources[(index + step) % len(sources)]
+            if donor.can_donate(settings) and not set(donor.top[: job.k]) & set(source.labels):
+                distinct.setdefault(frozenset(donor.top[: job.k]), donor.top[: job.k])
+            if len(distinct) == wanted:
+                return list(distinct.values())
+        if wanted > 1:
+            raise ValueError(
+                f"--targets_per_image is {wanted}, but the other images offer {source.file} "
+                f"only {len(distinct)} sets of targets"
+            )
+    # With no image to take them from, the targets are the source's runners-up.
+    free = [label for label in source.candidates or source.top if label not in source.labels]
+    if len(free) < wanted * job.k:
+        raise ValueError(f"K = {job.k} is too large for {wanted} sets of the model's classes")
+    return [free[first : first + job.k] for first in range(0, wanted * job.k, job.k)]
 
 
 def batch_goal(job: Job, labels: Sequence[list[int]], targets: Sequence[list[int]]) -> querax.Goal:

@@ -84,7 +84,9 @@ def outputs_for(model: Model, images: np.ndarray) -> np.ndarray:
         raise ValueError(message) from error
 
 
-def top_labels(model: Model, images: np.ndarray, count: int) -> Int[np.ndarray, "images count"]:
+def top_labels(
+    model: Model, images: np.ndarray, count: int | None
+) -> Int[np.ndarray, "images count"]:
     """Returns up to `count` of the model's best labels for each image, best first."""
     output = outputs_for(model, images)
     if model.outputs == "labels" and np.issubdtype(output.dtype, np.integer):

@@ -5,6 +5,7 @@ import csv
 import os
 import unicodedata
 from pathlib import Path, PurePosixPath
+from xml.etree import ElementTree
 
 from querax_experiments.classes import Classes
 from querax_experiments.text import read_lines
@@ -75,3 +76,23 @@ def labels_from_table(files: list[str], classes: Classes, table: Path) -> dict[s
     if not labels:
         raise ValueError(f"{table} lists no images")
     return {file: sorted(labels[file]) for file in sorted(labels)}
+
+
+def labels_from_annotations(
+    files: list[str], classes: Classes, folder: Path
+) -> dict[str, list[int]]:
+    """Labels each image by the objects in the PASCAL VOC file of its name, if it has any."""
+    annotations = {path.stem: path for path in folder.iterdir() if path.suffix.lower() == ".xml"}
+    labels = {}
+    for file in files:
+        if (path := annotations.get(PurePosixPath(file).stem)) is None:
+            continue
+        try:
+            names = ElementTree.parse(path).iterfind("object/name")
+            if found := sorted({classes.label(name.text or "") for name in names}):
+                labels[file] = found
+        except (ValueError, ElementTree.ParseError) as error:
+            raise ValueError(f"{path}: {error}") from error
+    if not labels:
+        raise ValueError(f"{folder} has no VOC annotation for any of the images")
+    return labels

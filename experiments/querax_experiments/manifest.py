@@ -35,6 +35,9 @@ class Settings:
     class_names: list[str]
     shard_count: int
     source_set: str = "labels"
+    sample: str = "all"
+    target_choice: str = "image"
+    targets_per_image: int = 1
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -51,7 +54,8 @@ class Source:
         labels: Its true labels, or the model's top label if it is `model_labelled`.
         model_labelled: Whether it came without a label.
         top: The model's best labels for it, best first.
-        attacked: False if it lies beyond `--limit`, and only serves as a start.
+        attacked: False if it lies outside the sample, and only serves as a start.
+        candidates: With `--target_choice`, the classes from which its targets come, in order.
     """
 
     file: str
@@ -60,6 +64,11 @@ class Source:
     model_labelled: bool
     top: list[int]
     attacked: bool
+    candidates: list[int] = dataclasses.field(default_factory=list)
+
+    def can_donate(self, settings: Settings) -> bool:
+        """Whether it may lend its top K as targets, and itself as a start."""
+        return settings.sample == "all" or self.top[0] in self.labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +146,9 @@ class Manifest:
 
     def clean_accuracy(self) -> tuple[int, int]:
         """Returns how many labelled images have a true label on top, and how many there are."""
-        labelled = [s for s in self.sources if s.attacked and not s.model_labelled]
+        # A sample of correctly classified images says nothing about accuracy.
+        seen = [s for s in self.sources if s.attacked or self.settings.sample != "all"]
+        labelled = [source for source in seen if not source.model_labelled]
         return sum(source.top[0] in source.labels for source in labelled), len(labelled)
 
 

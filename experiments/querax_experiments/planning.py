@@ -15,6 +15,7 @@ from tqdm import tqdm
 import querax
 from querax import inputs, memory
 from querax.checks import differ
+from querax_experiments import sampling
 from querax_experiments.cases import batch_goal, job_cases, session_arguments
 from querax_experiments.catalog import parse_attack
 from querax_experiments.classifier import Classifier, file_sha256, outputs_for, top_labels
@@ -53,7 +54,7 @@ class Request:
         """The hash of each file that the run uses, in a seeded random order."""
         files, limit = list(self.labels), self.settings.limit
         order = np.random.default_rng(self.settings.seed).permutation(len(files))
-        if limit is not None:
+        if limit is not None and self.settings.sample == "all":
             order = order[
                 : max(limit, _SMALLEST_POOL) if "targeted" in self.settings.goal else limit
             ]
@@ -108,10 +109,14 @@ def plan(request: Request) -> Manifest:
 def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]:
     """Decodes each image once, and asks the model for its top labels."""
     sources: list[Source] = []
-    unreadable, files, limit = [], list(request.hashes), request.settings.limit
-    k = max(request.settings.k)
+    unreadable, files, settings = [], list(request.hashes), request.settings
+    sample, k = sampling.Sample(settings, request.labels), max(settings.k)
+    if settings.target_choice != "image" and request.classifier.model.outputs == "labels":
+        raise ValueError("--target_choice needs a model that gives scores")
     count = k + max(k, _TOP_LABELS, *map(len, request.labels.values()))
     for first in tqdm(range(0, len(files), batch_size), "labelling", leave=False, disable=None):
+        if sample.is_full and first >= _SMALLEST_POOL:
+            break
         images = {}
         for file in files[first : first + batch_size]:
             try:
@@ -121,14 +126,23 @@ def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]
                 unreadable.append(file)
         if not images:
             continue
-        tops = top_labels(request.classifier.model, np.stack(list(images.values())), count)
-        for file, top in zip(images, tops.tolist(), strict=True):
-            given, attacked = request.labels[file], limit is None or len(sources) < limit
+        rankings = top_labels(request.classifier.model, np.stack(list(images.values())), None)
+        for file, ranking in zip(images, rankings, strict=True):
+            given, digest, top = (
+                request.labels[file],
+                request.hashes[file],
+                ranking[:count].tolist(),
+            )
+            attacked = sample.admit(given or top[:1], top[0])
+            choices = sampling.candidates(settings, ranking, digest)
+            choices = choices[: count + k * (settings.targets_per_image - 1)]
             sources.append(
-                Source(file, request.hashes[file], given or top[:1], not given, top, attacked)
+                Source(file, digest, given or top[:1], not given, top, attacked, choices)
             )
     if not sources:
         raise ValueError(f"none of the images in {request.folder} can be read")
+    if not any(source.attacked for source in sources):
+        raise ValueError(f"the model classifies none of the images in {request.folder} correctly")
     return sources, unreadable
 
 

@@ -55,7 +55,7 @@ def _grid_8(name: str) -> Fork:
 
 def inception_v3(checkpoint: Checkpoint, classes: int = 1000) -> BranchedNetwork:
     checkpoint.drop("AuxLogits.")
-    to_17 = [
+    to_17: list[list[Part]] = [
         [Conv("branch3x3", 384, 3, 2)],
         _numbered("branch3x3dbl_", (64,), (96, 3), (96, 3, 2)),
     ]

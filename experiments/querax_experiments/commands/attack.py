@@ -42,8 +42,9 @@ def define_flags(values: flags.FlagValues) -> None:
     choice("channels", "3", ["1", "3"], "Whether the model takes greyscale or RGB.")
     choice("resize", "squash", ["squash", "crop"], "How images are brought to that size.")
     text("images", None, "A folder of class folders. The model labels images outside them.")
-    text("labels", None, "A CSV file of image,label rows, in place of class folders.")
+    text("labels", None, "A CSV file of image,label rows, or a folder of VOC annotations.")
     integer("limit", None, "Attack a seeded random sample of this many images.", lower_bound=1)
+    choice("sample", "all", ["all", "correct", "balanced"], "Which images --limit draws from.")
     text("out", None, "The run folder.")
 
     names = ", ".join(ATTACKS)
@@ -51,6 +52,8 @@ def define_flags(values: flags.FlagValues) -> None:
     listing("goal", None, "untargeted (the default), targeted, or both.")
     listing("k", None, "The K of each top-K goal. The default is 1.")
     listing("targets", None, "Target classes. The default is another image's top K.")
+    choice("target_choice", "image", ["image", "best", "random", "worst"], "Or how to choose them.")
+    integer("targets_per_image", 1, "How many sets of targets each image gets.", lower_bound=1)
     choice("source_set", "labels", ["labels", "top_k"], "The classes that must leave the top K.")
     integer("budget", 5000, "The most queries for each image.", lower_bound=0)
     integer("seed", 0, "The seed of the sample, the targets and the attacks.", lower_bound=0)
@@ -116,12 +119,19 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
     attacks = _distinct("attack", values.attack)
     for attack in attacks:
         parse_attack(attack)
-    goals = _distinct("goal", values.goal or [_GOALS[bool(values.targets)]])
+    chooses_targets = values.target_choice != "image" or values.targets_per_image > 1
+    goals = _distinct("goal", values.goal or [_GOALS[bool(values.targets) or chooses_targets]])
     if not set(goals) <= set(_GOALS):
         raise flags.Error(f"--goal must be untargeted, targeted or both, not {','.join(goals)}")
     ks = _positive_integers("k", _distinct("k", values.k or [str(len(values.targets or "1"))]))
     if values.targets and (goals != ["targeted"] or ks != [len(values.targets)]):
         raise flags.Error("--targets needs --goal=targeted, and --k equal to their number")
+    if chooses_targets and (values.targets or "targeted" not in goals):
+        raise flags.Error(
+            "--target_choice and --targets_per_image need --goal=targeted, without --targets"
+        )
+    if values.sample == "balanced" and values.limit is None:
+        raise flags.Error("--sample=balanced needs --limit")
     folder = Path(values.images)
     files = folders.list_images(folder)
 
@@ -148,9 +158,14 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
         class_names=list(classes.names),
         shard_count=shard_count,
         source_set=values.source_set,
+        sample=values.sample,
+        target_choice=values.target_choice,
+        targets_per_image=values.targets_per_image,
     )
     inputs.require_image_shape("--image_size", settings.image_shape)
-    if values.labels:
+    if values.labels and Path(values.labels).is_dir():
+        labels = folders.labels_from_annotations(files, classes, Path(values.labels))
+    elif values.labels:
         labels = folders.labels_from_table(files, classes, Path(values.labels))
     else:
         labels = folders.labels_from_folders(files, classes)

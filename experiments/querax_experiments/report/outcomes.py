@@ -41,6 +41,8 @@ class Outcome:
         """What jobs must share to be compared in one table."""
         job, settings = self.job, self.manifest.settings
         goal = job.goal + " from the top K" * (settings.source_set == "top_k")
+        if job.goal == "targeted" and settings.target_choice != "image":
+            goal += f" at {settings.target_choice} classes"
         return f"{settings.model}, {goal}, K={job.k}, {job.norm.upper()}"
 
     @property

@@ -56,6 +56,11 @@ def median(distances: Distances) -> Median:
     return Median(found, images, middle, ordered[rank], ordered[-1 - rank], first, third)
 
 
+def mean(distances: Distances) -> float:
+    """It is inf until every image has a success."""
+    return float(np.mean(distances)) if len(distances) else np.nan
+
+
 def _quantile(distances: Distances, share: float) -> float:
     """NumPy's default quantile, whose interpolation would turn inf into NaN."""
     above = np.quantile(distances, share, method="higher")

@@ -18,8 +18,8 @@ def describe_run(manifest: Manifest) -> str:
     correct, labelled = manifest.clean_accuracy()
     if labelled:
         facts.append(f"clean accuracy {correct / labelled:.1%} ({correct:,} of {labelled:,})")
-    if labelled < len(attacked):
-        facts.append(f"{len(attacked) - labelled:,} model-labelled")
+    if guessed := sum(source.model_labelled for source in attacked):
+        facts.append(f"{guessed:,} model-labelled")
     if manifest.unreadable:
         facts.append(f"{len(manifest.unreadable):,} unreadable files left out")
     return ", ".join([*facts, f"{manifest.settings.budget:,} queries for each"]) + "."
@@ -45,31 +45,39 @@ def summary(outcomes: Sequence[Outcome]) -> pd.DataFrame:
 
 def _cells(
     outcomes: Sequence[Outcome], grid: Grid
-) -> Iterator[tuple[dict[str, Any], statistics.Distances, list[float]]]:
+) -> Iterator[tuple[Outcome, dict[str, Any], statistics.Distances, list[float]]]:
     for group in by_task(outcomes).values():
         thresholds = [*grid.thresholds_for(group), math.inf]
         for outcome in group:
             for budget in grid.budgets_for(group):
                 if budget <= outcome.budget:
                     names = {"task": outcome.task, "attack": outcome.method, "queries": budget}
-                    yield names, outcome.distances_at(budget), thresholds
+                    yield outcome, names, outcome.distances_at(budget), thresholds
 
 
 def success_rates(outcomes: Sequence[Outcome], grid: Grid) -> pd.DataFrame:
     """Returns a row for each job, budget and threshold. A threshold of inf takes any success."""
     return pd.DataFrame(
-        names | {"threshold": limit} | statistics.success_rate(distances, limit)._asdict()
-        for names, distances, thresholds in _cells(outcomes, grid)
+        names
+        | {"threshold": limit}
+        | (rate := statistics.success_rate(distances, limit))._asdict()
+        | {"accuracy_under_attack": (rate.images - rate.successes) / len(outcome.rows)}
+        for outcome, names, distances, thresholds in _cells(outcomes, grid)
         for limit in thresholds
     )
 
 
 def median_distances(outcomes: Sequence[Outcome], grid: Grid) -> pd.DataFrame:
     """Returns a row for each job and budget."""
-    return pd.DataFrame(
-        names | statistics.median(distances)._asdict()
-        for names, distances, _ in _cells(outcomes, grid)
-    )
+    rows = []
+    for outcome, names, distances, _ in _cells(outcomes, grid):
+        middle, mean = statistics.median(distances), statistics.mean(distances)
+        pixels = math.prod(outcome.manifest.settings.image_size)
+        shares = {"median_sparsity": middle.median / pixels, "mean_sparsity": mean / pixels}
+        rows.append(
+            names | middle._asdict() | {"mean": mean} | (shares if outcome.job.norm == "l0" else {})
+        )
+    return pd.DataFrame(rows)
 
 
 def per_image(outcomes: Sequence[Outcome]) -> pd.DataFrame:
@@ -102,8 +110,11 @@ def readable(rates: pd.DataFrame, medians: pd.DataFrame, task: str) -> dict[str,
             "median": medians["median"].map(_number),
             "95% interval": medians.apply(between("median_low", "median_high"), axis=1),
             "quartiles": medians.apply(between("first_quartile", "third_quartile"), axis=1),
+            "mean": medians["mean"].map(_number),
         }
     )
+    if "median_sparsity" in medians and medians.median_sparsity.notna().any():
+        distances["median sparsity"] = medians.median_sparsity.map(_number)
     return {
         "Success rate in percent, its 95% interval, and successes/images": (
             wide.rename_axis(columns=None).reset_index()
