@@ -30,7 +30,6 @@ _SATURATING_RADIUS = 6.0
 # The walk to the first success.
 _WALK_YIELD = 0.65
 _WALK_GROWTH, _WALK_SHRINKAGE = 0.5, 0.2
-_PATIENT_ROUNDS = 10
 _URGENT_STRIDE = 1.4
 _STEP_PER_ATOM = 0.029
 _LARGEST_BUNDLE = 6
@@ -54,6 +53,7 @@ class Scale(NamedTuple):
     probes: int  # In a round.
     bundle: int  # The most atoms in a probe.
     walk_step: float  # The shortest, for each probe of a round.
+    patient_rounds: int  # After which the shortest step has doubled.
     curvature: float  # Sets the low-pass filter, with the step.
 
     @classmethod
@@ -66,6 +66,7 @@ class Scale(NamedTuple):
             probes,
             min(_LARGEST_BUNDLE, math.prod(shape) // probes),
             _STEP_PER_ATOM * size**0.47,
+            round(2 * size**0.41),
             90 * size**0.14,
         )
 
@@ -377,7 +378,7 @@ def _walk_step(search: Search, task: Task, scale: Scale, gain: Scalar) -> Scalar
     growth = jnp.exp(jnp.where(excess > 0, _WALK_GROWTH, _WALK_SHRINKAGE) * excess)
     rounds = task.queries.astype(jnp.float32) / (scale.probes + 1)
     longest_floor = max(_URGENT_STRIDE / math.sqrt(scale.probes), scale.walk_step)
-    floor = jnp.minimum(scale.walk_step * (1 + (rounds / _PATIENT_ROUNDS) ** 2), longest_floor)
+    floor = jnp.minimum(scale.walk_step * (1 + (rounds / scale.patient_rounds) ** 2), longest_floor)
     return jnp.maximum(growth * search.step, floor)
 
 
