@@ -376,9 +376,11 @@ def _walk_step(search: Search, task: Task, scale: Scale, gain: Scalar) -> Scalar
     achieved = gain / jnp.where(search.promised > 0, search.promised, jnp.inf)
     excess = jnp.clip(achieved - _WALK_YIELD, -1, 1)
     growth = jnp.exp(jnp.where(excess > 0, _WALK_GROWTH, _WALK_SHRINKAGE) * excess)
-    rounds = task.queries.astype(jnp.float32) / (scale.probes + 1)
+    # The sum of squares is exact, and so the same whether or not XLA fuses it.
+    patience = (scale.patient_rounds * (scale.probes + 1)) ** 2
+    urgency = patience + jnp.square(task.queries.astype(jnp.float32))
     longest_floor = max(_URGENT_STRIDE / math.sqrt(scale.probes), scale.walk_step)
-    floor = jnp.minimum(scale.walk_step * (1 + (rounds / scale.patient_rounds) ** 2), longest_floor)
+    floor = jnp.minimum(scale.walk_step / patience * urgency, longest_floor)
     return jnp.maximum(growth * search.step, floor)
 
 

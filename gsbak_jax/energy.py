@@ -44,16 +44,21 @@ class Mean(NamedTuple):
         return Mean(self.total + total, self.weight + weight)
 
     def value(self, blur: float, prior_weight: float) -> Float[Array, "rows columns layers"]:
-        rows, columns = (_gaussian_blur(size, blur) for size in self.total.shape[:2])
-        total, weight = (
-            jnp.einsum("ay,yxc,bx->abc", rows, sums, columns, precision="highest") for sums in self
-        )
+        blurred = _blur_rows(_blur_rows(jnp.stack(self, axis=3), blur), blur)
+        total, weight = jnp.unstack(blurred, axis=3)
         return (total + prior_weight) / (weight + prior_weight)
 
 
-def _gaussian_blur(size: int, deviation: float) -> Float[np.ndarray, "size size"]:
-    weights = np.exp(-0.5 * ((np.arange(size)[:, None] - np.arange(size)) / deviation) ** 2)
-    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+def _blur_rows(
+    grid: Float[Array, "y x layers 2"], deviation: float
+) -> Float[Array, "x y layers 2"]:
+    """Blurs along the first axis, and swaps it with the second."""
+    places = np.arange(len(grid))
+    weights = np.exp(-0.5 * ((places[:, None] - places) / deviation) ** 2)
+    weights = jnp.asarray((weights / weights.sum(axis=0)).astype(np.float32))
+    return ordered_sum(
+        lambda spread, row: spread[None, :, None, None] * row[:, None], weights, grid
+    )
 
 
 class Energy(NamedTuple):

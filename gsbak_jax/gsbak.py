@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from gsbak_jax import estimators
 from gsbak_jax.estimators import Reading
-from gsbak_jax.geometric import Geometric
-from querax import Answer, Goal
+from gsbak_jax.geometric import Geometric, Search
+from querax import Answer, Goal, Task
 from querax.settings import require_choice, require_positive
 from querax.types import Flag, Scalar
 
@@ -62,6 +62,11 @@ class GSBAK(Geometric):
     @property
     def needs_start(self) -> bool:
         return self.initialization == "random"
+
+    def init(self, task: Task) -> Search:
+        # This raises, before any query, if the estimators do not fit the goal.
+        estimators.choose(task.goal, self.walk_method, self.boundary_approach)
+        return super().init(task)
 
     def _stride(self) -> float:
         return _NOISE_GROWTH if self.needs_start else self.step_size
