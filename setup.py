@@ -16,5 +16,5 @@ setup(
         "querax_models": "models/querax_models",
         "querax_experiments": "experiments/querax_experiments",
     },
-    package_data={"": ["py.typed", "*.tsv", "*.html"]},
+    package_data={"": ["py.typed", "*.tsv", "*.html", "flagfiles/*.flags"]},
 )

@@ -14,7 +14,7 @@ from PIL import Image
 import commands
 import toys
 from commands import attack, attack_command, contents, read_run
-from querax_experiments import cli, store
+from querax_experiments import cli, files
 
 MODEL = "--model=commands:model"
 
@@ -91,7 +91,7 @@ def test_a_failing_host_call_loses_no_query(images, tmp_path, attack_name, monke
 
 @pytest.mark.parametrize("victim", ["run.json", "checkpoint.npz", "images.npz"])
 def test_a_full_disk_loses_nothing(images, whole, tmp_path, victim, monkeypatch, capsys):
-    write, writes = store._write, []
+    write, writes = files.write_durably, []
 
     def write_until_full(path, content):
         writes.append(path)
@@ -101,7 +101,7 @@ def test_a_full_disk_loses_nothing(images, whole, tmp_path, victim, monkeypatch,
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "_write", write_until_full)
+        patch.setattr(files, "write_durably", write_until_full)
         assert attack(images, tmp_path, MODEL, "--checkpoint_seconds=0") == 1
     assert "make room" in capsys.readouterr().err
     assert attack(images, tmp_path, MODEL) == 0

@@ -4,7 +4,6 @@ import bisect
 import collections
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +12,7 @@ import numpy as np
 import querax
 from querax.goals import PADDING
 from querax_experiments.catalog import parse_attack
-from querax_experiments.classifier import file_sha256
-from querax_experiments.images import read_image
+from querax_experiments.datasets import Dataset
 from querax_experiments.manifest import Job, Settings, Source
 
 
@@ -98,16 +96,18 @@ def batch_goal(job: Job, labels: Sequence[list[int]], targets: Sequence[list[int
 
 
 def session_arguments(
-    job: Job, settings: Settings, folder: Path, cases: Sequence[Case]
+    job: Job, settings: Settings, dataset: Dataset, cases: Sequence[Case]
 ) -> dict[str, Any]:
     """Reads the cases' images, and returns them as arguments of `querax.Session`."""
 
     def read(sources: Sequence[Source]) -> np.ndarray:
         for source in sources:
-            if file_sha256(folder / source.file) != source.sha256:
-                raise ValueError(f"{folder / source.file} has changed since the run began")
+            if dataset.sha256(source.file) != source.sha256:
+                raise ValueError(
+                    f"{dataset.location / source.file} has changed since the run began"
+                )
         shape, resize = settings.image_shape, settings.resize
-        return np.stack([read_image(folder / s.file, shape, resize) for s in sources])
+        return np.stack([dataset.read(s.file, shape, resize) for s in sources])
 
     sources = [case.source for case in cases]
     starts = [case.start for case in cases if case.start is not None]

@@ -16,6 +16,7 @@ from querax import HostModel
 from querax.checks import evaluate
 from querax.models import Model, as_model
 from querax_experiments.classes import Classes
+from querax_experiments.datasets import file_sha256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +38,18 @@ class Classifier:
 
 def load_classifier(name: str, weights: str | None) -> Classifier:
     """Loads a built-in model, or calls a user's `package.module:function` for one."""
-    if ":" not in name:
-        card, file = querax_models.card(name), querax_models.weights_file(name, weights)
-        model = as_model(querax_models.load(name, file))
+    if not is_factory(name):
+        name, file = querax_models.locate(name, weights)
+        card, model = querax_models.card(name), as_model(querax_models.load(name, file))
         classes = Classes(card.class_names, card.wordnet_ids)
-        return Classifier(model, classes, card.image_size, file_sha256(Path(file)))
+        return Classifier(model, classes, card.image_size, file_sha256(file))
     model = as_model(_call_factory(name))
     digest = file_sha256(Path(weights)) if weights else _parameters_sha256(model)
     return Classifier(model, Classes(()), None, digest)
+
+
+def is_factory(name: str) -> bool:
+    return ":" in name and not Path(name).is_file()
 
 
 def _call_factory(name: str) -> Any:
@@ -59,11 +64,6 @@ def _call_factory(name: str) -> Any:
 
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _parameters_sha256(model: Model) -> str | None:

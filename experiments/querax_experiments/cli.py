@@ -6,21 +6,22 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from absl import flags
 
-from querax_experiments.text import read_lines
+from querax_experiments import usage
 
 _COMMANDS = {
     "demo": "attack a photograph with both kinds of attack, and draw the results",
     "attack": "attack a folder of images, or resume doing so",
     "report": "turn runs into tables, curves and a web page",
     "verify": "evaluate a run's successes again",
+    "experiment": "rerun a table or figure of the papers",
+    "train": "train or fine-tune a classifier",
 }
 _USAGE = "usage: querax COMMAND [--help]\n\n" + "\n".join(
-    f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()
+    f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items()
 )
 
 
@@ -33,9 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in _COMMANDS:
         return _fail(f"unknown command {name!r}; choose from {', '.join(_COMMANDS)}", 2)
     command = importlib.import_module(f"querax_experiments.commands.{name}")
-    values = flags.FlagValues()
-    values.set_gnu_getopt()
-    command.define_flags(values)
+    values = usage.new_flags(command.define_flags)
     if {"--help", "-h"} & set(arguments):
         print(f"{command.__doc__}\n{values.get_help(include_special_flags=True)}")
         return 0
@@ -43,31 +42,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: logging.warning("%s", message)  # type: ignore[assignment,misc]
-            return command.main(values, values(["querax", *_with_flagfiles(arguments)])[1:])
+            return command.main(values, values(["querax", *usage.with_flagfiles(arguments)])[1:])
     except KeyboardInterrupt:
-        return _fail("interrupted" + "; the same command resumes the run" * (name == "attack"), 130)
+        resumes = name in ("attack", "experiment", "train")
+        return _fail("interrupted" + "; the same command resumes the run" * resumes, 130)
     except (flags.Error, ValueError, OSError, MemoryError) as error:
         if os.environ.get("QUERAX_TRACEBACK"):
             raise
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return _fail(f"{error}; make room, and repeat the command to go on", 1)
         return _fail(str(error), 2 if isinstance(error, flags.Error) else 1)
-
-
-def _with_flagfiles(arguments: Iterable[str], open_files: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Expands flagfiles, which absl would read in the locale's encoding and with their BOM."""
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, equals, name = argument.partition("=")
-        if flag not in ("--flagfile", "-flagfile"):
-            yield argument
-            continue
-        path = Path(name if equals else next(remaining, ""))
-        if path.resolve() in open_files:
-            raise flags.Error(f"the flagfile {path} includes itself")
-        lines = (line.strip() for line in read_lines(path))
-        kept = (line for line in lines if line and not line.startswith(("#", "//")))
-        yield from _with_flagfiles(kept, (*open_files, path.resolve()))
 
 
 def _fail(message: str, status: int) -> int:

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -16,7 +16,9 @@ Pixels = UInt8[np.ndarray, "height width channels"]
 _CROP_SHARE = 224 / 256
 
 
-def read_image(path: Path, shape: Sequence[int], resize: Resize = "squash") -> Pixels:
+def read_image(
+    path: Path, shape: Sequence[int], resize: Resize = "squash", content: BinaryIO | None = None
+) -> Pixels:
     """Returns the picture in a file, upright and over a white background.
 
     Args:
@@ -25,12 +27,13 @@ def read_image(path: Path, shape: Sequence[int], resize: Resize = "squash") -> P
         resize: "squash" ignores the aspect ratio, as GSBA^K does. "crop" keeps it and
             takes the central 224/256, as SparseEvo does. Both leave an image of the right
             size as it is.
+        content: The file's bytes, if `path` is only their name.
     """
     height, width, channels = shape
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path) as file:
+            with Image.open(content or path) as file:
                 image = _as_shown(file)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ValueError(f"{path} has over {Image.MAX_IMAGE_PIXELS:,} pixels") from error

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 from absl import logging
@@ -18,8 +17,8 @@ from querax.checks import differ
 from querax_experiments import sampling
 from querax_experiments.cases import batch_goal, job_cases, session_arguments
 from querax_experiments.catalog import parse_attack
-from querax_experiments.classifier import Classifier, file_sha256, outputs_for, top_labels
-from querax_experiments.images import read_image
+from querax_experiments.classifier import Classifier, outputs_for, top_labels
+from querax_experiments.datasets import Dataset, Labelled
 from querax_experiments.manifest import Job, Manifest, Settings, Source, current_versions
 
 # With a small --limit, targets and starts are still drawn from so many images.
@@ -35,8 +34,8 @@ class Request:
         settings: The flags that decide the results.
         classifier: The model.
         weights: The `--weights` file.
-        folder: The image folder.
-        labels: The true labels of each image file; none if the model is to label it.
+        dataset: The images.
+        labels: The true labels of those that the run may use.
         batch_size: None to choose one.
         check: Whether to check the model first.
     """
@@ -44,8 +43,8 @@ class Request:
     settings: Settings
     classifier: Classifier
     weights: str | None
-    folder: Path
-    labels: dict[str, list[int]]
+    dataset: Dataset
+    labels: Labelled
     batch_size: int | None
     check: bool
 
@@ -58,7 +57,7 @@ class Request:
             order = order[
                 : max(limit, _SMALLEST_POOL) if "targeted" in self.settings.goal else limit
             ]
-        return {files[index]: file_sha256(self.folder / files[index]) for index in order}
+        return {files[index]: self.dataset.sha256(files[index]) for index in order}
 
     @property
     def images_sha256(self) -> str:
@@ -66,7 +65,7 @@ class Request:
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
     def read(self, file: str) -> np.ndarray:
-        pixels = read_image(self.folder / file, self.settings.image_shape, self.settings.resize)
+        pixels = self.dataset.read(file, self.settings.image_shape, self.settings.resize)
         return inputs.image_batch(file, pixels[None])[0]
 
 
@@ -140,9 +139,11 @@ def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]
                 Source(file, digest, given or top[:1], not given, top, attacked, choices)
             )
     if not sources:
-        raise ValueError(f"none of the images in {request.folder} can be read")
+        raise ValueError(f"none of the images in {request.dataset.location} can be read")
     if not any(source.attacked for source in sources):
-        raise ValueError(f"the model classifies none of the images in {request.folder} correctly")
+        raise ValueError(
+            f"the model classifies none of the images in {request.dataset.location} correctly"
+        )
     return sources, unreadable
 
 
@@ -162,7 +163,7 @@ def _checked(
     if classes is not None:
         labels, targets = [case.source.labels for case in cases], [case.targets for case in cases]
         inputs.require_classes(batch_goal(job, labels, targets), classes)
-    arguments = session_arguments(job, request.settings, request.folder, cases[:batch_size])
+    arguments = session_arguments(job, request.settings, request.dataset, cases[:batch_size])
     checks = querax.Session(
         model=request.classifier.model, batch_size=batch_size, check=request.check, **arguments
     ).checks

@@ -1,12 +1,10 @@
 """Works through one shard of a run, batch by batch, from wherever it last stopped."""
 
 import contextlib
-import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +19,7 @@ from querax_experiments.classifier import describe, top_labels
 from querax_experiments.images import to_png
 from querax_experiments.manifest import Job, Manifest
 from querax_experiments.planning import Request
+from querax_experiments.signals import stop_requests
 from querax_experiments.store import Part, RunFolder, format_labels
 
 _RESUME = "the same command resumes the run"
@@ -53,7 +52,7 @@ class Runner:
             mininterval=seconds,
             miniters=1,
         )
-        with progress, _stopping_on_signals(self._stop):
+        with progress, stop_requests() as self._stop:
             for job, cases, part in pending:
                 progress.set_description(job.name)
                 self._run_batch(job, cases, part, progress)
@@ -68,7 +67,7 @@ class Runner:
 
     def _run_batch(self, job: Job, cases: list[Case], part: Part, progress: tqdm) -> None:
         model = self._request.classifier.model
-        arguments = session_arguments(job, self._manifest.settings, self._request.folder, cases)
+        arguments = session_arguments(job, self._manifest.settings, self._request.dataset, cases)
         checks, batch_size = Checks(clearance=job.clearance), self._manifest.batch_size
         batch = querax.Session(
             model=model, batch_size=batch_size, check=checks, **arguments
@@ -142,22 +141,3 @@ def _save(
         name: to_png(image) for name, image in zip(names, result.adversarial, strict=True) if name
     }
     part.save(rows, history, images, pictures)
-
-
-@contextlib.contextmanager
-def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
-    """Turns a first Ctrl-C or SIGTERM into a request to stop. A second acts as usual."""
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def request_stop(*_: Any) -> None:
-        stop.set()
-        restore()
-
-    previous = {n: signal.signal(n, request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        restore()

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import os
-import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,9 +12,10 @@ import filelock
 import numpy as np
 import pandas as pd
 
+from querax_experiments import files
 from querax_experiments.manifest import Job, Manifest
 
-_MANIFEST, _LOCKS, _UNFINISHED = "run.json", ".locks", ".unfinished"
+_MANIFEST, _LOCKS = "run.json", ".locks"
 # Space-separated labels, which pandas would read as numbers wherever there is only one.
 _TEXT_COLUMNS = ("image", "start", "labels", "targets", "top_before", "top_after")
 
@@ -44,8 +43,7 @@ class Part:
         return self.path.with_name(f"{self.path.name}.checkpoint.npz")
 
     def save_checkpoint(self, arrays: Mapping[str, np.ndarray]) -> None:
-        with _appearing_whole(self.checkpoint) as unfinished:
-            _write(unfinished, _npz(arrays))
+        files.replace(self.checkpoint, _npz(arrays))
 
     def load_checkpoint(self) -> dict[str, np.ndarray] | None:
         return _read_npz(self.checkpoint) if self.checkpoint.exists() else None
@@ -58,14 +56,14 @@ class Part:
         pictures: Mapping[str, bytes],
     ) -> None:
         tables = {"rows.csv": rows, "history.csv": history}
-        files = {
+        texts = {
             name: table.to_csv(index=False).encode(errors="backslashreplace")
             for name, table in tables.items()
         }
-        with _appearing_whole(self.path) as unfinished:
+        with files.appearing_whole(self.path) as unfinished:
             unfinished.mkdir()
-            for name, content in {**files, "images.npz": _npz(images), **pictures}.items():
-                _write(unfinished / name, content)
+            for name, content in {**texts, "images.npz": _npz(images), **pictures}.items():
+                files.write_durably(unfinished / name, content)
         self.checkpoint.unlink(missing_ok=True)
 
     def rows(self) -> pd.DataFrame:
@@ -97,8 +95,7 @@ class RunFolder:
             raise ValueError(f"cannot read {self.path / _MANIFEST}: {error}") from error
 
     def save_manifest(self, manifest: Manifest) -> None:
-        with _appearing_whole(self.path / _MANIFEST) as unfinished:
-            _write(unfinished, manifest.to_json().encode())
+        files.replace(self.path / _MANIFEST, manifest.to_json().encode())
 
     def part(self, job: Job, shard: int, batch: int) -> Part:
         return Part(self.path / job.name / f"shard{shard:04d}-batch{batch:06d}")
@@ -108,48 +105,16 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self, shard: int) -> Iterator[None]:
-        """Makes this process the one writer of a shard. The lock goes when the process does."""
+        """Makes this process the one writer of a shard."""
         foreign = (path for path in self.path.glob("*") if not path.name.startswith("."))
         if any(foreign) and not self.exists:
             raise ValueError(f"{self.path} holds other files; give --out a new or empty folder")
-        (self.path / _LOCKS).mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / _LOCKS / f"shard{shard}")
-        try:
-            held = lock.acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise ValueError(f"another process is writing to {self.path}") from error
-        with held:
+        with files.sole_writer(self.path / _LOCKS / f"shard{shard}", self.path):
             yield
 
     def planning(self) -> filelock.BaseFileLock:
         """Returns the lock under which one shard plans the run while the others wait."""
         return filelock.FileLock(self.path / _LOCKS / "plan")
-
-
-@contextlib.contextmanager
-def _appearing_whole(path: Path) -> Iterator[Path]:
-    """Yields a path to write a file or folder at, and then renames that to `path`."""
-    unfinished = path.with_name(f".{path.name}{_UNFINISHED}")
-    path.parent.mkdir(exist_ok=True)
-    _remove(unfinished)
-    try:
-        yield unfinished
-        unfinished.replace(path)
-    finally:
-        _remove(unfinished)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _npz(arrays: Mapping[str, Any]) -> bytes:

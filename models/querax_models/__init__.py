@@ -1,5 +1,5 @@
 """Flax NNX ports of the classifiers that the papers attack."""
 
-from querax_models.registry import MODELS, ModelCard, card, load, weights_file
+from querax_models.registry import MODELS, ModelCard, card, load, locate, weights_file
 
-__all__ = ["MODELS", "ModelCard", "card", "load", "weights_file"]
+__all__ = ["MODELS", "ModelCard", "card", "load", "locate", "weights_file"]

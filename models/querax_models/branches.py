@@ -7,7 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import SYMMETRIC, Dense, Features, FoldedConv, Logits, normalize
+from querax_models.layers import (
+    SYMMETRIC,
+    Dense,
+    Features,
+    FoldedConv,
+    Logits,
+    normalize,
+    normed_conv,
+)
 
 _BATCH_NORM_EPSILON = 1e-3
 
@@ -68,7 +76,7 @@ class Chain(nnx.Module):
 class _Conv(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, prefix: str, part: Conv, channels: int) -> None:
         self.outputs, name = part.outputs, prefix + part.name
-        self.conv = FoldedConv(
+        self.conv = normed_conv(
             checkpoint,
             f"{name}.conv",
             f"{name}.bn",

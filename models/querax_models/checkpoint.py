@@ -1,26 +1,37 @@
 """Reads PyTorch-layout checkpoints and accounts for every tensor in them."""
 
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from jaxtyping import Float
+
+# The optimiser's tensors, in a file that `querax train` has yet to finish.
+OPTIMIZER_PREFIX = "optimizer."
 
 
 class Checkpoint:
     """Hands out tensors by name, and remembers what did not fit.
 
     A model is built by taking its tensors one by one. `finish` then reports all
-    missing, misshapen and unused ones together.
+    missing, misshapen and unused ones together. If `hasty`, the first of them raises.
+
+    Attributes:
+        batch_statistics: None for inference. In training, batch norm uses the mean and
+            variance of each batch, and leaves them here under its running tensors' names.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    batch_statistics: dict[str, Any] | None = None
+
+    def __init__(self, tensors: Mapping[str, Any], origin: object, hasty: bool = False) -> None:
+        self._origin, self._hasty = origin, hasty
         self._tensors = {
             name.removeprefix("module."): tensor
-            for name, tensor in _read(path).items()
-            if not name.endswith("num_batches_tracked")
+            for name, tensor in tensors.items()
+            if not name.endswith("num_batches_tracked") and not name.startswith(OPTIMIZER_PREFIX)
         }
         self._missing: list[str] = []
         self._misshapen: list[str] = []
@@ -46,6 +57,8 @@ class Checkpoint:
             self._misshapen.append(f"{name} is {tensor.shape}, not {shape}")
         else:
             return tensor.astype(np.float64)
+        if self._hasty:
+            self.finish()
         return np.ones(shape)
 
     def finish(self) -> None:
@@ -57,10 +70,11 @@ class Checkpoint:
         }
         listed = [f"{kind}: {', '.join(names)}" for kind, names in faults.items() if names]
         if listed:
-            raise ValueError(f"{self._path} does not fit this model; {'; '.join(listed)}")
+            raise ValueError(f"{self._origin} does not fit this model; {'; '.join(listed)}")
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Reads a safetensors file, or else a PyTorch state dict."""
     if path.suffix.lower() != ".safetensors":
         return _read_pickle(path)
     try:

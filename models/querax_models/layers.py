@@ -1,6 +1,6 @@
-"""Inference layers that build themselves from a checkpoint."""
+"""Layers that build themselves from a checkpoint."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ class FoldedConv(nnx.Module):
             kernel, bias = kernel * scale, bias - mean * scale
 
         self.stride, self.outputs = stride, outputs
-        self.padding = tuple((side // 2 * padded,) * 2 for side in sides)
+        self.padding = _padding(sides, padded)
         self.uses_winograd = (
             jax.default_backend() == "cpu"
             and (size, stride, padded) == (3, 1, True)
@@ -69,14 +69,61 @@ class FoldedConv(nnx.Module):
         if self.uses_winograd:
             output = winograd.convolve(features, [matrix[...] for matrix in self.matrices])
         else:
-            output = jax.lax.conv_general_dilated(
-                features,
-                self.kernel[...],
-                window_strides=(self.stride, self.stride),
-                padding=self.padding,  # type: ignore[arg-type]
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
+            output = _convolve(features, self.kernel[...], self.stride, self.padding)
         return output + self.bias[...][None, None, None]
+
+
+class TrainingConv(nnx.Module):
+    """A convolution that is normalised by the statistics of each batch."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        conv: str,
+        norm: str,
+        inputs: int,
+        outputs: int,
+        size: int | tuple[int, int],
+        stride: int = 1,
+        *,
+        padded: bool = True,
+        epsilon: float = 1e-5,
+    ) -> None:
+        sides = (size, size) if isinstance(size, int) else size
+        kernel = checkpoint.take(f"{conv}.weight", outputs, inputs, *sides)
+        self.kernel = parameter(kernel.transpose(2, 3, 1, 0))
+        self.gain, self.bias = (
+            parameter(checkpoint.take(f"{norm}.{name}", outputs)) for name in ("weight", "bias")
+        )
+        self.stride, self.padding, self.epsilon = stride, _padding(sides, padded), epsilon
+        self.norm, self.checkpoint = norm, checkpoint
+
+    def __call__(self, features: Features) -> Features:
+        output = _convolve(features, self.kernel[...], self.stride, self.padding)
+        mean, variance = output.mean(axis=(0, 1, 2)), output.var(axis=(0, 1, 2))
+        assert self.checkpoint.batch_statistics is not None
+        self.checkpoint.batch_statistics |= {
+            f"{self.norm}.running_mean": mean,
+            f"{self.norm}.running_var": variance,
+        }
+        scale = self.gain[...] * jax.lax.rsqrt(variance + self.epsilon)
+        return output * scale[None, None, None] + (self.bias[...] - mean * scale)[None, None, None]
+
+
+def normed_conv(checkpoint: Checkpoint, *arguments: Any, **options: Any) -> Any:
+    """Returns a convolution and its batch norm, for training or inference as the checkpoint is."""
+    kind = FoldedConv if checkpoint.batch_statistics is None else TrainingConv
+    return kind(checkpoint, *arguments, **options)
+
+
+def _padding(sides: tuple[int, int], padded: bool) -> tuple[Any, ...]:
+    return tuple((side // 2 * padded,) * 2 for side in sides)
+
+
+def _convolve(features: Features, kernel: Array, stride: int, padding: tuple[Any, ...]) -> Features:
+    return jax.lax.conv_general_dilated(
+        features, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 class Dense(nnx.Module):

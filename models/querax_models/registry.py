@@ -1,5 +1,6 @@
 """The models by name: their architecture, weights, input size and classes."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.resources
@@ -11,14 +12,18 @@ from typing import Any
 
 import huggingface_hub
 
-from querax_models.checkpoint import Checkpoint
+from querax_models.checkpoint import Checkpoint, read_tensors
 from querax_models.inception import inception_resnet_v2, inception_v3
 from querax_models.layers import CIFAR10
 from querax_models.resnet import ResNet
 from querax_models.vgg import VGG16
 from querax_models.vit import ViT
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pth)(?<!\.pt)(?<!\.bin)")
+Location = str | os.PathLike[str]
+
+_HUB_ID = re.compile(
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.tar)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,32 +99,56 @@ def card(name: str) -> ModelCard:
     return MODELS[name]
 
 
-def weights_file(name: str, weights: str | os.PathLike[str] | None = None) -> Path:
-    """Returns the file that `load` reads, downloading it if need be."""
-    hub_id = card(name).hub_id
-    if weights is not None:
-        if Path(weights).is_file():
-            return Path(weights)
-        if not (isinstance(weights, str) and _HUB_ID.fullmatch(weights)):
-            raise FileNotFoundError(f"there is no weights file at {weights}")
-        hub_id = weights
-    if hub_id is None:
+def weights_file(name: str, weights: Location | None = None) -> Path:
+    """Returns the file that holds a built-in model's weights, downloading it if need be."""
+    if (location := card(name).hub_id if weights is None else weights) is None:
         raise ValueError(f"{name} has no weights on the hub: give a local file as `weights`")
+    return _fetch(location)
+
+
+def locate(name: Location, weights: Location | None = None) -> tuple[str, Path]:
+    """Returns the built-in model and the file that the arguments of `load` stand for."""
+    if name in MODELS or (isinstance(name, str) and not set("./") & set(name)):
+        return str(name), weights_file(str(name), weights)
+    if weights is not None:
+        raise ValueError(f"with `weights`, the model must be one of {', '.join(MODELS)}")
+    file = _fetch(name)
+    tensors = read_tensors(file)
+    for candidate, its_card in MODELS.items():
+        with contextlib.suppress(ValueError):
+            build(its_card, Checkpoint(tensors, file, hasty=True))
+            return candidate, file
+    raise ValueError(
+        f"{name} fits none of the built-in models; name one, and give this as its `weights`, "
+        "to see which tensors differ"
+    )
+
+
+def _fetch(location: Location) -> Path:
+    if Path(location).is_file():
+        return Path(location)
+    if not (isinstance(location, str) and _HUB_ID.fullmatch(location)):
+        raise FileNotFoundError(f"there is no weights file at {location}")
     try:
-        return Path(huggingface_hub.hf_hub_download(hub_id, "model.safetensors"))
+        return Path(huggingface_hub.hf_hub_download(location, "model.safetensors"))
     except OSError as error:
-        raise OSError(f"cannot download {hub_id}; give a local file as `weights`") from error
+        raise OSError(f"cannot download {location}; give a local file as `weights`") from error
 
 
-def load(name: str, weights: str | os.PathLike[str] | None = None) -> Any:
+def build(its_card: ModelCard, checkpoint: Checkpoint) -> Any:
+    """Builds a network, which must take exactly the checkpoint's tensors."""
+    model = its_card.build(checkpoint)
+    checkpoint.finish()
+    return model
+
+
+def load(name: Location, weights: Location | None = None) -> Any:
     """Returns a pretrained classifier that maps `[B, H, W, 3]` images in [0, 1] to logits.
 
     Args:
-        name: One of `MODELS`.
+        name: One of `MODELS`, or weights as below, whose tensors say which of those they fit.
         weights: A safetensors file, a PyTorch state dict, or the id of a Hugging Face
             repository with a `model.safetensors`. The default is the card's `hub_id`.
     """
-    checkpoint = Checkpoint(weights_file(name, weights))
-    model = card(name).build(checkpoint)
-    checkpoint.finish()
-    return model
+    name, file = locate(name, weights)
+    return build(card(name), Checkpoint(read_tensors(file), file))

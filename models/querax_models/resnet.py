@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import IMAGENET, Dense, FoldedConv, Statistics, normalize
+from querax_models.layers import IMAGENET, Dense, Statistics, normalize, normed_conv
 
 
 class Block(nnx.Module):
@@ -32,12 +32,12 @@ class Block(nnx.Module):
             else [(inputs, width, 3, stride), (width, width, 3, 1)]
         )
         self.convs = nnx.List(
-            FoldedConv(checkpoint, f"{name}.conv{index}", f"{name}.bn{index}", *shape)
+            normed_conv(checkpoint, f"{name}.conv{index}", f"{name}.bn{index}", *shape)
             for index, shape in enumerate(shapes, start=1)
         )
         conv, norm = f"{name}.downsample.0", f"{name}.downsample.1"
         self.projection = (
-            FoldedConv(checkpoint, conv, norm, inputs, self.outputs, size=1)
+            normed_conv(checkpoint, conv, norm, inputs, self.outputs, size=1)
             if learned_shortcut and inputs != self.outputs
             else None
         )
@@ -83,7 +83,7 @@ class ResNet(nnx.Module):
         checkpoint.rename(".shortcut.", ".downsample.")
         size, stride, classes = (3, 1, 10) if cifar else (7, 2, 1000)
         self.pools, self.statistics = not cifar, statistics
-        self.stem = FoldedConv(checkpoint, "conv1", "bn1", 3, width, size, stride)
+        self.stem = normed_conv(checkpoint, "conv1", "bn1", 3, width, size, stride)
         self.blocks = nnx.List[Block]()
         channels = width
         for stage, depth in enumerate(depths):

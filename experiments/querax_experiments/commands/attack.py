@@ -11,7 +11,7 @@ import jax
 from absl import flags
 
 from querax import inputs
-from querax_experiments import folders, planning
+from querax_experiments import datasets, planning, usage
 from querax_experiments.catalog import ATTACKS, parse_attack
 from querax_experiments.classes import Classes, read_class_names
 from querax_experiments.classifier import load_classifier
@@ -35,14 +35,16 @@ def define_flags(values: flags.FlagValues) -> None:
             flags.DEFINE_enum,
         )
     )
-    text("model", None, "A built-in model, or package.module:function that returns yours.")
+    text("model", None, "A built-in model, a file or hub id of one, or package.module:function.")
     text("weights", None, "A file or hub id for a built-in model. For yours, a file to hash.")
     text("class_names", None, "A comma-separated list, or a file with a name on each line.")
     text("image_size", None, "The model's input, as SIDE or HEIGHTxWIDTH.")
     choice("channels", "3", ["1", "3"], "Whether the model takes greyscale or RGB.")
     choice("resize", "squash", ["squash", "crop"], "How images are brought to that size.")
-    text("images", None, "A folder of class folders. The model labels images outside them.")
+    text("images", None, "A folder of class folders or of unlabelled images, or tfds:NAME/SPLIT.")
     text("labels", None, "A CSV file of image,label rows, or a folder of VOC annotations.")
+    text("image_list", None, "A file that names the images to use, one to a line.")
+    integer("label_count", None, "Use only images with so many true labels.", lower_bound=1)
     integer("limit", None, "Attack a seeded random sample of this many images.", lower_bound=1)
     choice("sample", "all", ["all", "correct", "balanced"], "Which images --limit draws from.")
     text("out", None, "The run folder.")
@@ -68,13 +70,18 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> int:
-    if arguments:
-        raise flags.Error(f"unexpected argument {arguments[0]!r}; flags look like --name=value")
-    for name in ("model", "images", "out"):
-        if not values[name].value:
-            raise flags.Error(f"--{name} is required")
-    shard, shard_count = _shard(values)
-    request, folder = _request(values, shard_count), RunFolder(Path(values.out))
+    usage.require(values, arguments, "model", "images", "out")
+    folder = RunFolder(Path(values.out))
+    execute(values, folder, *find_shard(values))
+    if finished := outcomes.read_runs([folder]):
+        print(formats.to_text(tables.summary(finished)))
+    print(f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}")
+    return 0
+
+
+def execute(values: flags.FlagValues, folder: RunFolder, shard: int, shard_count: int) -> None:
+    """Plans the run, unless `folder` holds it already, and finishes one shard of it."""
+    request = _request(values, shard_count)
     with folder.writing(shard):
         with folder.planning():
             if not folder.exists:
@@ -87,13 +94,10 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         manifest = folder.manifest()
         print(tables.describe_run(manifest), flush=True)
         Runner(request, manifest, shard, values.checkpoint_seconds).run(folder)
-    if finished := outcomes.read_runs([folder]):
-        print(formats.to_text(tables.summary(finished)))
-    print(f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}")
-    return 0
 
 
-def _shard(values: flags.FlagValues) -> tuple[int, int]:
+def find_shard(values: flags.FlagValues) -> tuple[int, int]:
+    """Returns this process's shard, and their count."""
     index, _, count = (values.shard or "0/1").partition("/")
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise flags.Error(f"--shard must be INDEX/COUNT with INDEX below COUNT, not {values.shard}")
@@ -115,7 +119,8 @@ def _shard(values: flags.FlagValues) -> tuple[int, int]:
     return jax.process_index(), jax.process_count()
 
 
-def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
+def sweep(values: flags.FlagValues) -> tuple[list[str], list[str], list[int]]:
+    """Returns the attacks, goals and Ks, and raises if the flags do not fit together."""
     attacks = _distinct("attack", values.attack)
     for attack in attacks:
         parse_attack(attack)
@@ -132,8 +137,12 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
         )
     if values.sample == "balanced" and values.limit is None:
         raise flags.Error("--sample=balanced needs --limit")
-    folder = Path(values.images)
-    files = folders.list_images(folder)
+    return attacks, goals, ks
+
+
+def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
+    attacks, goals, ks = sweep(values)
+    dataset = datasets.open_dataset(values.images)
 
     classifier = load_classifier(values.model, values.weights)
     classes = classifier.classes
@@ -163,16 +172,17 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
         targets_per_image=values.targets_per_image,
     )
     inputs.require_image_shape("--image_size", settings.image_shape)
-    if values.labels and Path(values.labels).is_dir():
-        labels = folders.labels_from_annotations(files, classes, Path(values.labels))
-    elif values.labels:
-        labels = folders.labels_from_table(files, classes, Path(values.labels))
-    else:
-        labels = folders.labels_from_folders(files, classes)
+    labels = dataset.labels(classes, values.labels)
+    if values.image_list:
+        labels = datasets.listed_in(labels, Path(values.image_list))
+    if values.label_count:
+        labels = {file: own for file, own in labels.items() if len(own) == values.label_count}
+        if not labels:
+            raise ValueError(f"no image has exactly {values.label_count} true labels")
     is_file = values.weights and Path(values.weights).is_file()
     weights = str(Path(values.weights).absolute()) if is_file else values.weights
     return planning.Request(
-        settings, classifier, weights, folder, labels, values.batch_size, values.check
+        settings, classifier, weights, dataset, labels, values.batch_size, values.check
     )
 
 

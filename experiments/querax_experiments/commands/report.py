@@ -4,20 +4,16 @@ Prints success rates and distances, and writes them as CSV, LaTeX, curves and a 
 """
 
 import functools
-import math
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import matplotlib
 from absl import flags
 
+from querax_experiments import usage
 from querax_experiments.report import curves, formats, gallery, outcomes, page, tables
 from querax_experiments.report.grid import Grid
 from querax_experiments.store import RunFolder
-
-Number = TypeVar("Number", int, float)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -35,9 +31,9 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     if not arguments:
         raise flags.Error("name the run folders: querax report RUN...")
     grid = Grid(
-        _numbers(values, "budgets", int),
-        _numbers(values, "l2_thresholds", float),
-        _numbers(values, "l0_thresholds", float),
+        usage.numbers(values, "budgets", int),
+        usage.numbers(values, "l2_thresholds", float),
+        usage.numbers(values, "l0_thresholds", float),
     )
     finished = outcomes.read_runs([RunFolder(Path(argument)) for argument in arguments])
     if not finished:
@@ -77,15 +73,3 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         (out / name).write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
     print(f"\nWrote {out / 'report.html'}, with the tables and curves beside it.")
     return 0
-
-
-def _numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Number]) -> list[Number]:
-    items = getattr(values, name)
-    message = f"--{name} takes positive numbers, not {','.join(items)}"
-    try:
-        numbers = [kind(item) for item in items]
-    except ValueError as error:
-        raise flags.Error(message) from error
-    if not all(0 < number < math.inf for number in numbers):
-        raise flags.Error(message)
-    return numbers

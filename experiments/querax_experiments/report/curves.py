@@ -29,8 +29,8 @@ STYLE: dict[Any, Any] = {
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DISTANCE_NAMES = {"l2": "L2 distance", "l0": "changed pixels"}
 
-_DASHES = ("-", "--", "-.", ":")
-_POINTS = 120
+DASHES = ("-", "--", "-.", ":")
+POINTS = 120
 
 
 def draw(group: Sequence[Outcome], threshold: float) -> Figure:
@@ -40,20 +40,18 @@ def draw(group: Sequence[Outcome], threshold: float) -> Figure:
     shared_budget = min(outcome.budget for outcome in group)
     reached = np.concatenate([outcome.distances_at(shared_budget) for outcome in group])
     reached = np.append(reached[np.isfinite(reached) & (reached > 0)], threshold)
-    thresholds = np.geomspace(reached.min() / 1.5, reached.max() * 1.5, _POINTS)
+    thresholds = np.geomspace(reached.min() / 1.5, reached.max() * 1.5, POINTS)
 
     lines = []
-    styles = zip(itertools.cycle(COLOURS), itertools.cycle(_DASHES))
+    styles = zip(itertools.cycle(COLOURS), itertools.cycle(DASHES))
     for outcome, (colour, dashes) in zip(group, styles, strict=False):
         style = {"color": colour, "linestyle": dashes}
-        queries = np.unique(np.linspace(0, outcome.budget, _POINTS + 1).astype(int))
+        queries = np.unique(np.linspace(0, outcome.budget, POINTS + 1).astype(int))
         distances = [outcome.distances_at(count) for count in queries]
-        medians = map(statistics.median, distances)
-        bands = [(m.median, m.first_quartile, m.third_quartile) for m in medians]
-        lines.append(_plot_band(by_queries, queries, np.array(bands), style))
-        _plot_rates(rate_by_queries, queries, [(d, threshold) for d in distances], style)
+        lines.append(plot_medians(by_queries, queries, distances, style))
+        plot_rates(rate_by_queries, queries, [(d, threshold) for d in distances], style)
         last = outcome.distances_at(shared_budget)
-        _plot_rates(rate_by_threshold, thresholds, [(last, t) for t in thresholds], style)
+        plot_rates(rate_by_threshold, thresholds, [(last, t) for t in thresholds], style)
 
     name = DISTANCE_NAMES[group[0].job.norm]
     by_queries.set(title="Median distance and quartiles", xlabel="queries", ylabel=name)
@@ -82,7 +80,15 @@ def label_plainly(axis: Any) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def _plot_rates(
+def plot_medians(
+    axes: Axes, x: np.ndarray, distances: list[np.ndarray], style: dict[str, Any]
+) -> Any:
+    medians = map(statistics.median, distances)
+    bands = [(m.median, m.first_quartile, m.third_quartile) for m in medians]
+    return _plot_band(axes, x, np.array(bands), style)
+
+
+def plot_rates(
     axes: Axes, x: np.ndarray, cases: list[tuple[np.ndarray, float]], style: dict[str, Any]
 ) -> None:
     rates = itertools.starmap(statistics.success_rate, cases)

@@ -1,7 +1,7 @@
 """Chooses examples, and makes their changes visible."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -57,23 +57,28 @@ def examples(outcome: Outcome, count: int) -> Iterator[Example]:
     successes = outcome.rows[outcome.rows.found & outcome.attacked].sort_values("distance")
     count = min(count, len(successes))
     ranks = [(2 * index + 1) * len(successes) // (2 * count) for index in range(count)]
+    for row in successes.iloc[ranks].itertuples():
+        yield example(outcome, row)
+
+
+def example(outcome: Outcome, row: Any) -> Example:
+    """Returns the pictures and captions for one of `outcome.rows.itertuples()`."""
 
     def names(cell: str) -> list[str]:
         labels = parse_labels(cell)[: max(outcome.job.k, _SHOWN_LABELS)]
         return [short_name(outcome.manifest.settings.class_names, label) for label in labels]
 
-    for row in successes.iloc[ranks].itertuples():
-        batch, index = row.Index
-        images = outcome.parts[batch].images()
-        source, result = LEVELS[images["source"][index]], images["adversarial"][index]
-        difference, caption = magnified_difference(outcome.job.norm, source, result)
-        yield Example(
-            name=row.image.removeprefix("./"),
-            distance=describe_distance(outcome.job.norm, row.distance),
-            source=to_png(source),
-            result=to_png(result),
-            difference=to_png(difference),
-            difference_caption=caption,
-            labels_before=names(row.top_before),
-            labels_after=names(row.top_after),
-        )
+    batch, index = row.Index
+    images = outcome.parts[batch].images()
+    source, result = LEVELS[images["source"][index]], images["adversarial"][index]
+    difference, caption = magnified_difference(outcome.job.norm, source, result)
+    return Example(
+        name=row.image.removeprefix("./"),
+        distance=describe_distance(outcome.job.norm, row.distance) if row.found else "not fooled",
+        source=to_png(source),
+        result=to_png(result),
+        difference=to_png(difference),
+        difference_caption=caption,
+        labels_before=names(row.top_before),
+        labels_after=names(row.top_after),
+    )

@@ -61,6 +61,15 @@ def mean(distances: Distances) -> float:
     return float(np.mean(distances)) if len(distances) else np.nan
 
 
+def mean_interval(distances: Distances) -> tuple[float, float]:
+    """Student's interval, which needs two images and no failure."""
+    if len(distances) < 2 or not np.isfinite(distances).all():
+        return 0.0, np.inf
+    error = np.std(distances, ddof=1) / np.sqrt(len(distances))
+    reach = scipy.stats.t.ppf(0.975, len(distances) - 1) * error
+    return max(mean(distances) - reach, 0.0), mean(distances) + reach
+
+
 def _quantile(distances: Distances, share: float) -> float:
     """NumPy's default quantile, whose interpolation would turn inf into NaN."""
     above = np.quantile(distances, share, method="higher")

@@ -36,7 +36,7 @@ def summary(outcomes: Sequence[Outcome]) -> pd.DataFrame:
             "attack": outcome.method,
             "finished": f"{len(outcome.rows)}/{outcome.job.images}",
             "fooled": f"{middle.found}/{middle.images}",
-            "median": _number(middle.median),
+            "median": format_number(middle.median),
             "statuses": ", ".join(f"{n} {status.replace('_', ' ')}" for status, n in statuses),
         }
 
@@ -97,7 +97,7 @@ def readable(rates: pd.DataFrame, medians: pd.DataFrame, task: str) -> dict[str,
         return f"{100 * row.rate:.1f} {interval} {row.successes}/{row.images}"
 
     def between(low: str, high: str) -> Callable[[Any], str]:
-        return lambda row: f"[{_number(row[low])}, {_number(row[high])}]"
+        return lambda row: f"[{format_number(row[low])}, {format_number(row[high])}]"
 
     rates, medians = rates[rates.task == task], medians[medians.task == task]
     wide = rates.assign(cell=rates.apply(rate, axis=1)).pivot_table(
@@ -107,14 +107,14 @@ def readable(rates: pd.DataFrame, medians: pd.DataFrame, task: str) -> dict[str,
     distances = medians[["attack", "queries"]].assign(
         **{
             "fooled": medians.apply(lambda row: f"{row.found}/{row.images}", axis=1),
-            "median": medians["median"].map(_number),
+            "median": medians["median"].map(format_number),
             "95% interval": medians.apply(between("median_low", "median_high"), axis=1),
             "quartiles": medians.apply(between("first_quartile", "third_quartile"), axis=1),
-            "mean": medians["mean"].map(_number),
+            "mean": medians["mean"].map(format_number),
         }
     )
     if "median_sparsity" in medians and medians.median_sparsity.notna().any():
-        distances["median sparsity"] = medians.median_sparsity.map(_number)
+        distances["median sparsity"] = medians.median_sparsity.map(format_number)
     return {
         "Success rate in percent, its 95% interval, and successes/images": (
             wide.rename_axis(columns=None).reset_index()
@@ -123,7 +123,7 @@ def readable(rates: pd.DataFrame, medians: pd.DataFrame, task: str) -> dict[str,
     }
 
 
-def _number(value: float) -> str:
+def format_number(value: float) -> str:
     if math.isnan(value):
         return "-"
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"

@@ -1,0 +1,147 @@
+"""The sets of images that `--images` names: folders, and TensorFlow Datasets."""
+
+import abc
+import hashlib
+import io
+import os
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from querax_experiments import folders
+from querax_experiments.classes import Classes
+from querax_experiments.images import Pixels, Resize, read_image
+from querax_experiments.text import read_lines
+
+Labelled = dict[str, list[int]]  # Each image's true labels; none if the model is to label it.
+
+_TFDS_PREFIX = "tfds:"
+
+
+class Dataset(abc.ABC):
+    """Named images, which are read from disk one at a time."""
+
+    location: Path
+
+    @abc.abstractmethod
+    def sha256(self, name: str) -> str: ...
+
+    @abc.abstractmethod
+    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels: ...
+
+    @abc.abstractmethod
+    def labels(self, classes: Classes, labels: str | None) -> Labelled:
+        """Returns the images, sorted by name. `labels` is the flag of that name."""
+
+
+def open_dataset(text: str) -> Dataset:
+    """Opens a folder, or `tfds:NAME/SPLIT`."""
+    return Tfds(text.removeprefix(_TFDS_PREFIX)) if text.startswith(_TFDS_PREFIX) else Folder(text)
+
+
+def listed_in(labelled: Labelled, listing: Path) -> Labelled:
+    """Keeps the images whose file names, with or without their suffix, are lines of `listing`."""
+    wanted = {line.strip() for line in read_lines(listing)} - {""}
+    spellings = {name: {PurePosixPath(name).name, PurePosixPath(name).stem} for name in labelled}
+    if absent := wanted.difference(*spellings.values()):
+        raise ValueError(f"{listing} lists {min(absent)!r}, which is not among the labelled images")
+    if not wanted:
+        raise ValueError(f"{listing} lists no images")
+    return {name: own for name, own in labelled.items() if spellings[name] & wanted}
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Folder(Dataset):
+    def __init__(self, path: str) -> None:
+        self.location = Path(path)
+        self._files = folders.list_images(self.location)
+
+    def sha256(self, name: str) -> str:
+        return file_sha256(self.location / name)
+
+    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels:
+        return read_image(self.location / name, shape, resize)
+
+    def labels(self, classes: Classes, labels: str | None) -> Labelled:
+        if not labels:
+            return folders.labels_from_folders(self._files, classes)
+        read = (
+            folders.labels_from_annotations if Path(labels).is_dir() else folders.labels_from_table
+        )
+        return read(self._files, classes, Path(labels))
+
+
+class _Features(NamedTuple):
+    name: str
+    labels: str
+
+
+_TFDS_FEATURES = {
+    "cifar10": _Features("id", "label"),
+    "imagenet2012": _Features("file_name", "label"),
+    "voc/2012": _Features("image/filename", "labels"),
+}
+
+
+class Tfds(Dataset):
+    """A prepared data set. Preparing shuffles it, so images go by their original names."""
+
+    def __init__(self, text: str) -> None:
+        self.location = Path(_TFDS_PREFIX + text)
+        name, _, split = text.rpartition("/")
+        if name not in _TFDS_FEATURES:
+            raise ValueError(
+                f"{self.location} must be tfds:NAME/SPLIT, for one of {', '.join(_TFDS_FEATURES)}"
+            )
+        self._records, self._class_names = _prepared(name, split)
+        features = _TFDS_FEATURES[name]
+        self._index: dict[str, tuple[int, list[int]]] = {}
+        for position in range(len(self._records)):
+            record = self._records[position]
+            labels = record[features.labels]
+            labels = labels if features.labels == "labels" else [labels]
+            # Test splits without annotations have the label -1.
+            known = [int(label) for label in labels if label >= 0]
+            self._index[os.fsdecode(record[features.name])] = position, known
+
+    def _content(self, name: str) -> bytes:
+        return self._records[self._index[name][0]]["image"]
+
+    def sha256(self, name: str) -> str:
+        return hashlib.sha256(self._content(name)).hexdigest()
+
+    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels:
+        return read_image(self.location / name, shape, resize, io.BytesIO(self._content(name)))
+
+    def labels(self, classes: Classes, labels: str | None) -> Labelled:
+        if labels:
+            raise ValueError(f"{self.location} has its own labels; leave out --labels")
+        # A model without class names is taken to number the classes as the data set does.
+        classes = classes if classes.names else Classes(self._class_names)
+        return {
+            name: sorted({classes.label(self._class_names[label]) for label in own})
+            for name, (_, own) in sorted(self._index.items())
+        }
+
+
+def _prepared(name: str, split: str) -> tuple[Any, list[str]]:
+    """Returns the records, with their images still encoded, and the class names."""
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise ValueError(
+            f"reading {name} needs the `tfds` extra; or give --images a folder"
+        ) from error
+    builder = tfds.builder(name)
+    if not builder.is_prepared() or builder.info.file_format.value != "array_record":
+        raise ValueError(
+            f"{name} is not prepared for random access in {builder.data_dir}: run "
+            f"`tfds build {name} --file_format=array_record`, or give --images a folder"
+        )
+    if split not in builder.info.splits:
+        raise ValueError(f"{name} has no split {split!r}; it has {', '.join(builder.info.splits)}")
+    records = builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
+    return records, builder.info.features[_TFDS_FEATURES[name].labels].names

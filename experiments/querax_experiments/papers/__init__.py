@@ -1,0 +1,1 @@
+"""The papers' experiments: their flagfiles, and the tables and figures made from their runs."""
