@@ -12,6 +12,7 @@ import comparison
 import suites
 from querax_experiments.catalog import parse_attack
 from querax_experiments.report import curves, statistics
+from querax_experiments.report.tables import format_number
 
 IMAGES = flags.DEFINE_integer("images", 16, "How many cases of each suite.")
 BUDGETS = flags.DEFINE_list("budgets", "100,250,1000", "The query counts to tabulate.")
@@ -53,7 +54,7 @@ def sees(text: str) -> str:
 
 def cell(distances: np.ndarray) -> str:
     middle = statistics.median(distances)
-    return f"{middle.median:.3g} ({middle.found})"
+    return f"{format_number(middle.median)} ({middle.found})"
 
 
 def main(_: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Paired comparisons of distances, and the tables that show them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,9 @@ def successes(distances: Distances) -> str:
     return ", ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
 
 
-def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    """Prints a Markdown table."""
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    print(*(f"| {' | '.join(map(str, line))} |" for line in lines), "", sep="\n", flush=True)
+def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
+    """Prints a Markdown table, a row at a time."""
+    for index, row in enumerate(rows):
+        for line in [row, ["---"] * len(row)] * (index == 0) + [row.values()]:
+            print(f"| {' | '.join(map(str, line))} |", flush=True)
+    print()

@@ -17,7 +17,6 @@ from jaxtyping import Float, UInt8
 import querax
 import querax_models
 from gsbak_jax import GSBAK, AdaptiveGSBAK
-from querax import memory
 from querax_experiments.images import read_image
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
@@ -106,9 +105,9 @@ def _load_suite(file: Path) -> Suite:
 
 
 @functools.cache
-def load_model(name: str) -> Any:
+def load_model(name: str, weights: str | None = None) -> Any:
     local = Path(SHARED.value, "weights", f"{name}.safetensors")
-    return querax_models.load(name, local if local.exists() else None)
+    return querax_models.load(name, weights or (local if local.exists() else None))
 
 
 def measure(
@@ -123,7 +122,6 @@ def measure(
         return pickle.loads(file.read_bytes())
     model = load_model(suite.model) if model is None else model
     key = jax.random.key(seed)
-    batch_size = _even_batch(suite)
     result = querax.run(
         attack,
         model,
@@ -131,7 +129,6 @@ def measure(
         suite.goal,
         key=key,
         starts=suite.starts,
-        batch_size=batch_size,
         **options,
     )
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -143,9 +140,3 @@ def measure_seeds(attack: querax.Attack, suite: Suite) -> list[querax.Result]:
     """Runs `--seeds` seeds on ResNet-20, and `--imagenet_seeds` on the larger models."""
     seeds = SEEDS if suite.model == "cifar10_resnet20" else IMAGENET_SEEDS
     return [measure(attack, suite, seed) for seed in range(seeds.value)]
-
-
-def _even_batch(suite: Suite) -> int:
-    """Returns the largest batch that suits the device and leaves no slot empty."""
-    most = memory.default_batch_size(suite.images.shape[1:])
-    return max(size for size in range(1, most + 1) if len(suite.images) % size == 0)

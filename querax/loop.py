@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from querax import driver
 from querax.answers import Outputs
@@ -63,40 +64,64 @@ def tell_batch(
     return jax.vmap(tell)(states, queries, *answers)
 
 
-@functools.partial(jax.jit, static_argnames=("attack", "mesh"), donate_argnames="states")
+@jax.jit
+def join_rows(batches: list[State]) -> State:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *batches)
+
+
+@jax.jit
+def take_rows(states: State, rows: Int[np.ndarray, " slots"]) -> State:
+    return jax.tree.map(lambda leaf: leaf[rows], states)
+
+
+@functools.partial(jax.jit, donate_argnames="states")
+def put_rows(states: State, rows: Int[np.ndarray, " slots"], some: State) -> State:
+    return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, unique_indices=True), states, some)
+
+
+@functools.partial(jax.jit, static_argnames=("attack", "mesh"), donate_argnames=("states", "cache"))
 def run_chunk(
-    attack: Attack, model: JaxModel, states: State, steps: Count | int, mesh: Mesh | None = None
-) -> tuple[State, Trace]:
+    attack: Attack,
+    model: JaxModel,
+    states: State,
+    steps: Count | int,
+    cache: Any = None,
+    mesh: Mesh | None = None,
+) -> tuple[State, Trace, Any]:
     """Makes up to `steps` queries for each image, in one loop with one model call.
 
-    The devices of `mesh` each take a share of the images, and never communicate.
+    `cache` is the model's own, and no attack sees it. The devices of `mesh` each take a
+    share of the images, and never communicate.
     """
     run = functools.partial(_run_on_device, attack)
     if mesh is not None:
         whole, split = PartitionSpec(), PartitionSpec(AXIS)
         run = jax.shard_map(  # type: ignore[assignment]
-            run, mesh=mesh, in_specs=(whole, split, whole), out_specs=split, check_vma=False
+            run, mesh=mesh, in_specs=(whole, split, whole, split), out_specs=split, check_vma=False
         )
-    return run(model, states, steps)
+    return run(model, states, steps, cache)
 
 
 def _run_on_device(
-    attack: Attack, model: JaxModel, states: State, steps: Count | int
-) -> tuple[State, Trace]:
-    Carry = tuple[Count, State, Trace]
+    attack: Attack, model: JaxModel, states: State, steps: Count | int, cache: Any
+) -> tuple[State, Trace, Any]:
+    Carry = tuple[Count, State, Trace, Any]
 
     def unfinished(carry: Carry) -> Array:
-        index, states, _ = carry
+        index, states, *_ = carry
         return (index < jnp.minimum(steps, LONGEST_CHUNK)) & ~jnp.all(states.done)
 
     def query_once(carry: Carry) -> Carry:
-        index, states, trace = carry
+        index, states, trace, cache = carry
         # Without the barrier, XLA may compute the query twice and round it differently.
         queries = jax.lax.optimization_barrier(ask_batch(attack, states))
-        answers = consult(attack, model, queries, states.task.goal)
+        if cache is None or attack.needs_gradient:
+            answers = consult(attack, model, queries, states.task.goal)
+        else:
+            output, cache = model.call_with_cache(queries, cache)
+            answers = output, None
         states = tell_batch(attack, states, queries, answers, model.outputs)
-        return index + 1, states, trace.at[:, index].set(states.distance)
+        return index + 1, states, trace.at[:, index].set(states.distance), cache
 
     trace = jnp.full((len(states.distance), LONGEST_CHUNK), jnp.inf, jnp.float32)
-    _, states, trace = jax.lax.while_loop(unfinished, query_once, (jnp.int32(0), states, trace))
-    return states, trace
+    return jax.lax.while_loop(unfinished, query_once, (jnp.int32(0), states, trace, cache))[1:]

@@ -1,26 +1,64 @@
-"""How many images a batch holds."""
+"""How many images the model sees at once, and how many are kept in progress."""
 
 import math
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-# Pixels per device at which throughput levels off: on a CPU 8 ImageNet images, or the
-# cap of 64 small ones.
-_CPU_PIXELS, _CPU_IMAGES = 8 * 224 * 224, 64
-_ACCELERATOR_PIXELS, _ACCELERATOR_IMAGES = 128 * 224 * 224, 1024
+from querax.models import HostModel, Model
 
 MAX_STATE_BYTES = 2 * 2**30
+
+_BATCHES_PER_GROUP = 16
+
+
+class _Capacity(NamedTuple):
+    """So many images of 224x224, or as many pixels in at most so many smaller ones."""
+
+    large_images: int
+    most_images: int
+
+    def of(self, image_shape: tuple[int, ...]) -> int:
+        fitting = self.large_images * 224**2 // math.prod(image_shape[:2])
+        return max(1, min(fitting, self.most_images))
+
+
+# Throughput levels off at these batches. A group's checkpoint stays under 1 GB for a device.
+_CORE_BATCH, _CORE_GROUP = _Capacity(4, 16), _Capacity(16, 256)
+_ACCELERATOR_BATCH, _ACCELERATOR_GROUP = _Capacity(128, 1024), _Capacity(256, 4096)
+_MOST_CORES = 16
+
+
+def cores() -> int:
+    """Returns the CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _capacity(core: _Capacity, accelerator: _Capacity, image_shape: tuple[int, ...]) -> int:
+    if jax.default_backend() == "cpu":
+        return core.of(image_shape) * min(cores(), _MOST_CORES)
+    return accelerator.of(image_shape) * jax.local_device_count()
 
 
 def default_batch_size(image_shape: tuple[int, ...]) -> int:
     """Returns the batch size that fills this process's devices with such images."""
-    on_cpu = jax.default_backend() == "cpu"
-    pixels, cap = (
-        (_CPU_PIXELS, _CPU_IMAGES) if on_cpu else (_ACCELERATOR_PIXELS, _ACCELERATOR_IMAGES)
+    return _capacity(_CORE_BATCH, _ACCELERATOR_BATCH, image_shape)
+
+
+def group_size(model: Model, images: int, batch_size: int, image_shape: tuple[int, ...]) -> int:
+    """Returns how many of so many images take turns in a batch's slots.
+
+    A host model is sent no rows for finished images, so it needs none to replace them.
+    """
+    if isinstance(model, HostModel) or images <= batch_size:
+        return batch_size
+    most = min(
+        _BATCHES_PER_GROUP * batch_size, _capacity(_CORE_GROUP, _ACCELERATOR_GROUP, image_shape)
     )
-    return max(1, min(pixels // math.prod(image_shape[:2]), cap)) * jax.local_device_count()
+    groups = math.ceil(images / max(most, batch_size))
+    return max(math.ceil(images / groups), batch_size)
 
 
 def require_room(states: Any, devices: Sequence[Any]) -> None:

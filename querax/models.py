@@ -13,6 +13,10 @@ from querax.answers import Outputs
 from querax.settings import require_choice
 from querax.types import Images
 
+# GPUs and TPUs default to 10 or 7 bits of mantissa, which would erase small probes
+# and move the decision boundary from one batch size to the next.
+_PRECISION = "highest"
+
 
 @functools.partial(
     jax.tree_util.register_dataclass, data_fields=["params"], meta_fields=["apply", "outputs"]
@@ -36,10 +40,17 @@ class JaxModel:
         require_choice("outputs", self.outputs, get_args(Outputs))
 
     def __call__(self, images: Images) -> Array:
-        # GPUs and TPUs default to 10 or 7 bits of mantissa, which would erase small probes
-        # and move the decision boundary from one batch size to the next.
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(_PRECISION):
             return _one_row_each(self.apply(self.params, images), len(images))
+
+    def empty_cache(self, images: Images) -> Any:
+        """Returns the cache of a module that reuses work between calls, and else None."""
+        has_cache = self.apply is _call_module and hasattr(self.params, "call_with_cache")
+        return self.params.empty_cache(images) if has_cache else None
+
+    def call_with_cache(self, images: Images, cache: Any) -> tuple[Array, Any]:
+        with jax.default_matmul_precision(_PRECISION):
+            return self.params.call_with_cache(images, cache)
 
 
 @dataclasses.dataclass(frozen=True)

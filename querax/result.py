@@ -28,6 +28,10 @@ class History(NamedTuple):
         empty = cls(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, np.float32))
         return cls(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
+    def after(self, images: int) -> "History":
+        """Returns this history for images that follow so many others."""
+        return self._replace(image=self.image + images)
+
     def distance_at(self, queries: int, images: int) -> Float[np.ndarray, " images"]:
         """Returns each image's best distance within its first `queries` queries, or inf."""
         best = np.full(images, np.inf, np.float32)

@@ -8,11 +8,11 @@ import numpy as np
 
 from querax import inputs, loop, memory
 from querax.attack import Attack
-from querax.batch import Batch
 from querax.checks import Checks, check_model
 from querax.consulting import require_access
 from querax.eight_bit import ROUND_OFF
 from querax.goals import Goal
+from querax.group import Group
 from querax.models import HostModel, as_model
 from querax.result import History, Result
 from querax.settings import require_integer
@@ -72,60 +72,63 @@ class Session:
         self._batch_size = max(batch_size, 1)
         devices = jax.local_devices() if devices is None else list(devices)
         self._devices = devices[: 1 if isinstance(self._model, HostModel) else self._batch_size]
+        self._slots = -(-self._batch_size // len(self._devices)) * len(self._devices)
+        self._group_size = memory.group_size(
+            self._model, len(self._images), self._batch_size, self._images.shape[1:]
+        )
 
         self.checks = check if isinstance(check, Checks) else Checks()
         self._results: list[Result] = []
-        self._batch: Batch | None = None
+        self._group: Group | None = None
         if len(self._images):
             # Tracing costs no query, and raises on settings that do not fit.
-            states = loop.init_batch.eval_shape(*self._init_arguments(0))
-            memory.require_room(states, self._devices)
+            states = loop.init_batch.eval_shape(*self._init_arguments(0, 1))
+            memory.require_room([states] * -(-self._group_size // self._slots), self._devices)
             if check is True and budget > 0:
                 self.checks = check_model(attack, self._model, self._images, self._goal)
 
-    def _init_arguments(self, first: int) -> tuple[Any, ...]:
-        """Gathers the batch that begins at image `first`, padded to the one compiled size."""
-        slots = -(-self._batch_size // len(self._devices)) * len(self._devices)
-        last = min(first + self._batch_size, len(self._images))
-        rows = np.arange(first, first + slots)
-        budgets = np.where(rows < last, self._budget, 0).astype(np.int32)
+    def _init_arguments(self, first: int, end: int) -> tuple[Any, ...]:
+        """Gathers one batch from image `first` on. Rows from `end` on are padding."""
+        rows = np.arange(first, first + self._slots)
+        budgets = np.where(rows < end, self._budget, 0).astype(np.int32)
         words, images, goal, starts = jax.tree.map(
-            lambda array: array[np.minimum(rows, last - 1)],
+            lambda array: array[np.minimum(rows, end - 1)],
             (self._id_words, self._images, self._goal, self._starts),
         )
         per_image = (words, images, goal, budgets, starts)
         return self._attack, self._key, *per_image, self.checks.clearance, self._quantize
 
-    def batch(self, first: int = 0) -> Batch:
-        """Returns the batch that begins at image `first`, for a caller that advances it itself."""
-        size = min(self._batch_size, len(self._images) - first)
-        states = loop.init_batch(*self._init_arguments(first))
-        return Batch(self._attack, self._model, states, size, self._devices)
+    def group(self, first: int, size: int) -> Group:
+        """Returns up to `size` images from image `first` on, for a caller to advance."""
+        end = min(first + size, len(self._images))
+        batches = [
+            loop.init_batch(*self._init_arguments(begin, end))
+            for begin in range(first, end, self._slots)
+        ]
+        states = loop.join_rows(batches) if len(batches) > 1 else batches[0]
+        return Group(self._attack, self._model, states, end - first, self._slots, self._devices)
 
     def finish(self, progress: Callable[[int], object] | None = None) -> Result:
         """Runs what is left, and returns the results for all images."""
-        while (first := len(self._results) * self._batch_size) < len(self._images):
-            self._batch = self._batch or self.batch(first)
-            while not self._batch.done:
+        while (first := len(self._results) * self._group_size) < len(self._images):
+            self._group = self._group or self.group(first, self._group_size)
+            while not self._group.done:
                 try:
-                    self._batch.advance()
+                    self._group.advance()
                 except Exception as error:
                     if isinstance(self._model, HostModel):
                         raise Interrupted(self, error) from error
                     raise
                 if progress is not None:
-                    progress(first * self._budget + self._batch.settled_queries)
-            self._results.append(self._batch.result())
-            self._batch = None
+                    progress(first * self._budget + self._group.settled_queries)
+            self._results.append(self._group.result())
+            self._group = None
         return self._joined()
 
     def _joined(self) -> Result:
         parts = self._results
         history = History.join(
-            [
-                part.history._replace(image=part.history.image + index * self._batch_size)
-                for index, part in enumerate(parts)
-            ]
+            [part.history.after(index * self._group_size) for index, part in enumerate(parts)]
         )
         columns = [(p.adversarial, p.distance, p.queries, p.status, p.diagnostics) for p in parts]
         if not columns:
@@ -173,7 +176,7 @@ def run(
         starts: Images that meet the goal. Targeted label-only attacks need them.
         ids: An integer or a string for each image. The default is a hash of its content.
         quantize: Whether results must be 8-bit images, which survive being saved as PNG.
-        batch_size: How many images to attack at once. The default suits the image size.
+        batch_size: How many images the model sees at once. The default suits their size.
         devices: The devices that share each batch. The default is all local ones.
         check: Whether to check the model first, with at most 19 queries.
         progress: Called now and then with a count that ends at `len(images) * budget`.

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -123,3 +124,8 @@ def constant_model():
 
 def other_model():
     return toys.exact(seed=2)
+
+
+def announcing_model():
+    print(jax.local_device_count(), "devices")
+    return toys.exact()

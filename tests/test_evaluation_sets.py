@@ -105,3 +105,14 @@ def test_voc_annotations_give_each_object_once_and_no_parts(tmp_path):
     (tmp_path / "c.xml").write_text("<annotation><object>")
     with pytest.raises(ValueError, match=r"c\.xml: no element found"):
         folders.labels_from_annotations(files, CLASSES, tmp_path)
+
+
+def test_an_image_list_and_a_label_count_narrow_the_images(images, tmp_path, capsys):
+    listing = tmp_path / "list.txt"
+    listing.write_text("4\r\n7.png\r\n\r\n", encoding="utf-8-sig")
+    assert set(planned(images, tmp_path / "a", f"--image_list={listing}").number) == {4, 7}
+    assert attack(images, tmp_path / "b", "--label_count=2") == 1
+    assert "no image has exactly 2" in capsys.readouterr().err
+    listing.write_text("4\n400")
+    assert attack(images, tmp_path / "b", f"--image_list={listing}") == 1
+    assert "'400'" in capsys.readouterr().err

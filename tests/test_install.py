@@ -36,6 +36,7 @@ def test_the_demo_runs_from_an_installed_package(version, source, tmp_path):
     installed = {path.name for path in tmp_path.glob("env/lib/*/site-packages/*")}
     assert not installed & {"models", "experiments", "tests", "benchmarks", "torch"}
     assert list(tmp_path.glob("env/lib/*/site-packages/querax_experiments/report/page.html"))
+    assert "sparseevo_table5" in run(tmp_path / "env/bin/querax", "experiment", cwd=tmp_path).stdout
 
     demo = run(tmp_path / "env/bin/querax", "demo", cwd=tmp_path)
     assert "L2 distance" in demo.stdout

@@ -82,6 +82,14 @@ def test_missing_extra_and_misshapen_tensors_are_all_named(tmp_path):
         load_resnet20(tensors, tmp_path)
 
 
+def test_a_bare_file_is_recognised_by_its_tensors(tmp_path):
+    named, file = load_resnet20(resnet20_tensors(), tmp_path), tmp_path / "weights.safetensors"
+    assert jax.tree.all(jax.tree.map(np.array_equal, named, querax_models.load(file)))
+    safetensors.numpy.save_file({"weight": np.ones(1)}, file)
+    with pytest.raises(ValueError, match="fits none of the built-in models"):
+        querax_models.load(file)
+
+
 def test_load_says_what_is_wrong(tmp_path):
     (tmp_path / "cut.safetensors").write_bytes(b"\x10\0\0")
     with pytest.raises(ValueError, match="not a readable safetensors"):

@@ -36,14 +36,18 @@ class Classifier:
     weights_sha256: str | None
 
 
-def load_classifier(name: str, weights: str | None) -> Classifier:
+def load_classifier(name: str, weights: str | None, incremental: bool = False) -> Classifier:
     """Loads a built-in model, or calls a user's `package.module:function` for one."""
+
+    def adapt(network: Any) -> Model:
+        return as_model(querax_models.Incremental(network) if incremental else network)
+
     if not is_factory(name):
         name, file = querax_models.locate(name, weights)
-        card, model = querax_models.card(name), as_model(querax_models.load(name, file))
+        card, model = querax_models.card(name), adapt(querax_models.load(name, file))
         classes = Classes(card.class_names, card.wordnet_ids)
         return Classifier(model, classes, card.image_size, file_sha256(file))
-    model = as_model(_call_factory(name))
+    model = adapt(_call_factory(name))
     digest = file_sha256(Path(weights)) if weights else _parameters_sha256(model)
     return Classifier(model, Classes(()), None, digest)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from querax_experiments import usage
+from querax_experiments import process, usage
 
 _COMMANDS = {
     "demo": "attack a photograph with both kinds of attack, and draw the results",
@@ -27,12 +27,16 @@ _USAGE = "usage: querax COMMAND [--help]\n\n" + "\n".join(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. A user's mistake ends in one line."""
+    owns_process = arguments is None
     name, *arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("help", "--help", "-h"):
         print(_USAGE)
         return 0
     if name not in _COMMANDS:
         return _fail(f"unknown command {name!r}; choose from {', '.join(_COMMANDS)}", 2)
+    if owns_process:
+        process.split_cpu()
+        process.cache_programs()
     command = importlib.import_module(f"querax_experiments.commands.{name}")
     values = usage.new_flags(command.define_flags)
     if {"--help", "-h"} & set(arguments):

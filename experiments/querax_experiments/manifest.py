@@ -108,7 +108,8 @@ class Manifest:
         weights_sha256: The hash of the weights, if they can be seen.
         images_sha256: A hash over the images' names, contents and labels.
         fingerprint: The model's output for the first image.
-        batch_size: How many images are attacked at once.
+        batch_size: How many images the model sees at once.
+        group_size: How many take turns in a batch, and are stored together.
         versions: Those of Python and the libraries, and the kind of device.
         jobs: The sweep.
         sources: The images, in the order in which they are attacked.
@@ -121,6 +122,7 @@ class Manifest:
     images_sha256: str
     fingerprint: list[float | None]
     batch_size: int
+    group_size: int
     versions: dict[str, str]
     jobs: list[Job]
     sources: list[Source]
@@ -137,7 +139,7 @@ class Manifest:
         content["settings"] = Settings(**content["settings"])
         content["jobs"] = [Job(**job) for job in content["jobs"]]
         content["sources"] = [Source(**source) for source in content["sources"]]
-        return cls(**content)
+        return cls(**{"group_size": content["batch_size"], **content})
 
     def identity(self) -> str:
         """Returns what is the same for all shards of a run, even in separate folders."""

@@ -91,6 +91,9 @@ def plan(request: Request) -> Manifest:
     classes = None if request.classifier.model.outputs == "labels" else len(fingerprint)
     if classes is not None and (names := len(settings.class_names)) not in (0, classes):
         raise ValueError(f"--class_names has {names} names, but the model has {classes} classes")
+    jobs = [_checked(job, request, sources, batch_size, classes) for job in sweep(settings)]
+    model = request.classifier.model
+    largest_shard = -(-max(job.images for job in jobs) // settings.shard_count)
     return Manifest(
         settings=settings,
         weights=request.weights,
@@ -98,8 +101,9 @@ def plan(request: Request) -> Manifest:
         images_sha256=request.images_sha256,
         fingerprint=fingerprint,
         batch_size=batch_size,
+        group_size=memory.group_size(model, largest_shard, batch_size, settings.image_shape),
         versions=current_versions(),
-        jobs=[_checked(job, request, sources, batch_size, classes) for job in sweep(settings)],
+        jobs=jobs,
         sources=sources,
         unreadable=unreadable,
     )

@@ -1,4 +1,4 @@
-"""Works through one shard of a run, batch by batch, from wherever it last stopped."""
+"""Works through one shard of a run, group by group, from wherever it last stopped."""
 
 import contextlib
 import sys
@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 import querax
 from querax import eight_bit
-from querax.batch import Batch
 from querax.checks import Checks
+from querax.group import Group
 from querax_experiments.cases import Case, job_cases, session_arguments
 from querax_experiments.classifier import describe, top_labels
 from querax_experiments.images import to_png
@@ -36,11 +36,11 @@ class Runner:
         self._stop = threading.Event()
 
     def run(self, folder: RunFolder) -> None:
-        batches = list(self._batches(folder))
-        pending = [(job, cases, part) for job, cases, part in batches if not part.path.exists()]
+        groups = list(self._groups(folder))
+        pending = [(job, cases, part) for job, cases, part in groups if not part.path.exists()]
         total, left = (
             self._manifest.settings.budget * sum(len(cases) for _, cases, _ in some)
-            for some in (batches, pending)
+            for some in (groups, pending)
         )
         # A log file keeps every refresh, for days.
         seconds = 0.2 if sys.stderr.isatty() else 60
@@ -55,57 +55,64 @@ class Runner:
         with progress, stop_requests() as self._stop:
             for job, cases, part in pending:
                 progress.set_description(job.name)
-                self._run_batch(job, cases, part, progress)
+                self._run_group(job, cases, part, progress)
 
-    def _batches(self, folder: RunFolder) -> Iterator[tuple[Job, list[Case], Part]]:
-        settings, size = self._manifest.settings, self._manifest.batch_size
+    def _groups(self, folder: RunFolder) -> Iterator[tuple[Job, list[Case], Part]]:
+        settings, size = self._manifest.settings, self._manifest.group_size
         for job in self._manifest.jobs:
             cases = job_cases(job, settings, self._manifest.sources)
             cases = cases[self._shard :: settings.shard_count]
             for index, first in enumerate(range(0, len(cases), size)):
                 yield job, cases[first : first + size], folder.part(job, self._shard, index)
 
-    def _run_batch(self, job: Job, cases: list[Case], part: Part, progress: tqdm) -> None:
+    def _run_group(self, job: Job, cases: list[Case], part: Part, progress: tqdm) -> None:
         model = self._request.classifier.model
         arguments = session_arguments(job, self._manifest.settings, self._request.dataset, cases)
         checks, batch_size = Checks(clearance=job.clearance), self._manifest.batch_size
-        batch = querax.Session(
-            model=model, batch_size=batch_size, check=checks, **arguments
-        ).batch()
+        group = querax.Session(model=model, batch_size=batch_size, check=checks, **arguments).group(
+            0, len(cases)
+        )
         before = progress.n
         if (checkpoint := part.load_checkpoint()) is not None:
-            batch.restore(checkpoint)
+            group.restore(checkpoint)
             # Queries made earlier must not count towards the rate, or the time left.
-            progress.initial += batch.settled_queries
-            progress.n = progress.last_print_n = before + batch.settled_queries
+            progress.initial += group.settled_queries
+            progress.n = progress.last_print_n = before + group.settled_queries
 
         saved_at = time.monotonic()
-        while not batch.done:
+        while not group.done:
             if self._stop.is_set():
-                part.save_checkpoint(batch.snapshot())
+                part.save_checkpoint(group.snapshot())
                 raise KeyboardInterrupt
-            with self._saving_if_the_host_fails(batch, part):
-                batch.advance()
-            progress.update(before + batch.settled_queries - progress.n)
+            with self._saving_if_the_host_fails(group, part):
+                group.advance()
+            progress.update(before + group.settled_queries - progress.n)
             if time.monotonic() - saved_at >= self._checkpoint_seconds:
-                part.save_checkpoint(batch.snapshot())
+                part.save_checkpoint(group.snapshot())
                 saved_at = time.monotonic()
 
-        result = batch.result()
+        result = group.result()
         top_after = np.zeros((len(cases), 0), int)
         if self._manifest.settings.budget > 0:
-            with self._saving_if_the_host_fails(batch, part):
-                top_after = top_labels(model, result.adversarial, len(cases[0].source.top))
+            with self._saving_if_the_host_fails(group, part):
+                top_after = np.concatenate(
+                    [
+                        top_labels(model, images, len(cases[0].source.top))
+                        for images in np.split(
+                            result.adversarial, range(batch_size, len(cases), batch_size)
+                        )
+                    ]
+                )
         _save(part, cases, arguments["images"], result, top_after)
 
     @contextlib.contextmanager
-    def _saving_if_the_host_fails(self, batch: Batch, part: Part) -> Iterator[None]:
+    def _saving_if_the_host_fails(self, group: Group, part: Part) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not isinstance(self._request.classifier.model, querax.HostModel):
                 raise
-            part.save_checkpoint(batch.snapshot())
+            part.save_checkpoint(group.snapshot())
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
             raise ValueError(f"the model raised {describe(cause)}; {_RESUME}") from error
 

@@ -1,5 +1,6 @@
 """Layers that build themselves from a checkpoint."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,21 @@ Logits = Float[Array, "batch classes"]
 
 # With fewer channels, Winograd's transforms cost as much as the multiplications they save.
 _WINOGRAD_MIN_CHANNELS = 32
+
+
+class Stage(NamedTuple):
+    """Some local layers. Output j reads inputs `stride * j - before` to `stride * j + after`."""
+
+    apply: Callable[[Features], Features]
+    stride: int
+    before: int
+    after: int
+
+
+def through(stages: Sequence[Stage], features: Features) -> Features:
+    for stage in stages:
+        features = stage.apply(features)
+    return features
 
 
 def parameter(value: np.ndarray) -> nnx.Param:

@@ -7,7 +7,17 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import IMAGENET, Dense, Statistics, normalize, normed_conv
+from querax_models.layers import (
+    IMAGENET,
+    Dense,
+    Features,
+    Logits,
+    Stage,
+    Statistics,
+    normalize,
+    normed_conv,
+    through,
+)
 
 
 class Block(nnx.Module):
@@ -24,7 +34,7 @@ class Block(nnx.Module):
         bottleneck: bool,
         learned_shortcut: bool,
     ) -> None:
-        self.stride = stride
+        self.stride, self.reach = stride, 1 if bottleneck else 1 + stride
         self.outputs = 4 * width if bottleneck else width
         shapes = (
             [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
@@ -101,12 +111,22 @@ class ResNet(nnx.Module):
                 channels = block.outputs
         self.head = Dense(checkpoint, head, channels, classes)
 
-    def __call__(self, images: Float[Array, "b h w 3"]) -> Float[Array, "b classes"]:
-        features = self.stem(normalize(images, self.statistics, self.head))
+    def __call__(self, images: Features) -> Logits:
+        return self.classify(through(self.stages(), self.normalize(images)))
+
+    def normalize(self, images: Features) -> Features:
+        return normalize(images, self.statistics, self.head)
+
+    def stages(self) -> list[Stage]:
+        stem = Stage(self._stem, 4, 5, 5) if self.pools else Stage(self._stem, 1, 1, 1)
+        return [stem, *(Stage(b, b.stride, b.reach, b.reach) for b in self.blocks)]
+
+    def _stem(self, features: Features) -> Features:
+        features = self.stem(features)
         if self.pools:
             features = nnx.max_pool(features, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         # The ReLU commutes with max-pooling, and has a quarter of the work after it.
-        features = nnx.relu(features)
-        for block in self.blocks:
-            features = block(features)
+        return nnx.relu(features)
+
+    def classify(self, features: Features) -> Logits:
         return self.head(features.mean(axis=(1, 2)))

@@ -61,8 +61,9 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("seed", 0, "The seed of the sample, the targets and the attacks.", lower_bound=0)
     boolean("quantize", False, "Find 8-bit results, which survive being saved as PNG.")
 
+    boolean("incremental", False, "Recompute only what a local change reaches, in a ResNet or VGG.")
     boolean("check", True, "Check the model before the run.")
-    integer("batch_size", None, "How many images to attack at once.", lower_bound=1)
+    integer("batch_size", None, "How many images the model sees at once.", lower_bound=1)
     integer("checkpoint_seconds", 60, "The time between checkpoints.", lower_bound=0)
     text("shard", None, "INDEX/COUNT, from 0: do one share of the run, as in a job array.")
     boolean("distributed", False, "Take the shard from jax.distributed.")
@@ -144,7 +145,7 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
     attacks, goals, ks = sweep(values)
     dataset = datasets.open_dataset(values.images)
 
-    classifier = load_classifier(values.model, values.weights)
+    classifier = load_classifier(values.model, values.weights, values.incremental)
     classes = classifier.classes
     if values.class_names:
         classes = Classes(read_class_names(values.class_names))

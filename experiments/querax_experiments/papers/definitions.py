@@ -77,8 +77,8 @@ def read_runs(path: Path, overrides: Sequence[str] = ()) -> dict[str, flags.Flag
 def _parse(name: str, arguments: list[str]) -> flags.FlagValues:
     values = usage.new_flags(define_flags)
     usage.require(values, values(["querax", *arguments])[1:], "model", "images")
-    values.attack, values.weights = values.attack + values.add_attack, values.weights or None
-    values.panel = values.panel or name
+    values["attack"].value = values.attack + values.add_attack
+    values["weights"].value, values["panel"].value = values.weights or None, values.panel or name
     attack.sweep(values)
     usage.numbers(values, "budgets", int)
     for flag, known in (("table", measures.MEASURES), ("figure", figures.KINDS)):

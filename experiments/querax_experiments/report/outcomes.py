@@ -96,8 +96,8 @@ def _read_job(run: str, manifest: Manifest, job: Job, parts: list[Part]) -> Outc
     tables, histories, first_row = [], [], 0
     for part in parts:
         rows, history = part.rows(), part.history()
-        columns = history.row + first_row, history.queries, history.distance
-        histories.append(History(*(column.to_numpy() for column in columns)))
+        columns = history.row, history.queries, history.distance
+        histories.append(History(*(column.to_numpy() for column in columns)).after(first_row))
         tables.append(rows)
         first_row += len(rows)
     rows = pd.concat(tables, keys=range(len(parts)))
