@@ -148,6 +148,6 @@ def test_the_onnx_recipe():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["quick-start.md", "running.md"])
+@pytest.mark.parametrize("page", ["quick-start.md", "running.md", "experiments.md"])
 def test_the_examples_on_resnet18_run(page):
     assert not any(follow(page, budget=10))
