@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 PIXELS = np.round(toys.pictures(6, (32, 32, 3)) * 255).astype(np.uint8)
 
 
-def jpeg(pixels):
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+def encoded(pixels, kind="JPEG"):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
     return io.BytesIO(file.getvalue())
 
 
@@ -27,11 +27,13 @@ def prepare(tmp_path, monkeypatch):
     """Runs the library's own builder, with our examples in place of its download."""
     import tensorflow_datasets as tfds
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    # The library reads TFDS_DATA_DIR once, on import.
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
 
     def prepare(name, split, example):
         builder = tfds.builder(name, file_format="array_record")
+        assert builder.data_path.is_relative_to(tmp_path)
         examples = {split: ((index, example(index)) for index in range(len(PIXELS)))}
         with monkeypatch.context() as patch:
             patch.setattr(type(builder), "_split_generators", lambda *_: examples)
@@ -46,7 +48,11 @@ def classes_of(model):
 
 
 def test_cifar10_keeps_names_labels_and_pixels_and_is_attacked(prepare, tmp_path):
-    prepare("cifar10", "test", lambda i: {"id": f"test_{i}", "image": PIXELS[i], "label": i})
+    prepare(
+        "cifar10",
+        "test",
+        lambda i: {"id": f"test_{i}", "image": encoded(PIXELS[i], "PNG"), "label": i},
+    )
     dataset = datasets.open_dataset("tfds:cifar10/test")
     labels = dataset.labels(classes_of("cifar10_resnet18"), None)
     assert list(labels.items()) == [(f"test_{i}", [i]) for i in range(6)]
@@ -60,21 +66,21 @@ def test_cifar10_keeps_names_labels_and_pixels_and_is_attacked(prepare, tmp_path
 
 def test_imagenet_labels_follow_wordnet_ids(prepare):
     def example(index):
-        return {"file_name": f"{index}.JPEG", "image": jpeg(PIXELS[index]), "label": 199 * index}
+        return {"file_name": f"{index}.JPEG", "image": encoded(PIXELS[index]), "label": 199 * index}
 
     prepare("imagenet2012", "validation", example)
     dataset = datasets.open_dataset("tfds:imagenet2012/validation")
     assert dataset.labels(classes_of("resnet50"), None) == {
         f"{i}.JPEG": [199 * i] for i in range(6)
     }
-    expected = np.asarray(Image.open(jpeg(PIXELS[2])))
+    expected = np.asarray(Image.open(encoded(PIXELS[2])))
     np.testing.assert_array_equal(dataset.read("2.JPEG", (32, 32, 3), "squash"), expected)
 
 
 def test_voc_images_have_several_labels(prepare):
     def example(index):
         labels = {"labels": [index, 14], "labels_no_difficult": [14], "objects": []}
-        return {"image/filename": f"{index}.jpg", "image": jpeg(PIXELS[index]), **labels}
+        return {"image/filename": f"{index}.jpg", "image": encoded(PIXELS[index]), **labels}
 
     prepare("voc/2012", "validation", example)
     labels = datasets.open_dataset("tfds:voc/2012/validation").labels(
