@@ -25,7 +25,7 @@ def main(_: list[str]) -> None:
     is_small = querax_models.card(MODEL.value).image_size == 32
     model = suites.load_model(MODEL.value, WEIGHTS.value)
     for suite in suites.load_suites(
-        "resnet20_untargeted(_k1_f1)?$" if is_small else "resnet18_untargeted"
+        "resnet20_untargeted_k1(_f1)?$" if is_small else "resnet18_untargeted"
     ):
         suite = suite.first(IMAGES.value)
         goal = querax.untargeted(evaluate(as_model(model), LEVELS[suite.images]).argmax(axis=1))
@@ -38,9 +38,7 @@ def main(_: list[str]) -> None:
         least = 2 if suite.paper == "gsbak" else 4
         adaptive = measure(suite.adaptive_attack, budget=BUDGET.value // least)
         needed = comparison.queries_to_match([adaptive], published.distance)
-        if np.isinf(needed):
-            adaptive = measure(suite.adaptive_attack, budget=BUDGET.value)
-            needed = comparison.queries_to_match([adaptive], published.distance)
+        ratio = comparison.paired_ratio(adaptive.distance[None], published.distance)
         rows.append(
             {
                 "Suite": suite.title,
@@ -49,7 +47,9 @@ def main(_: list[str]) -> None:
                 "Solved": comparison.successes(published.distance),
                 "Median distance": f"{np.median(published.distance):.3g}",
                 "Adaptive: queries to match": f"{needed:.0f}",
-                "Saving": f"{BUDGET.value / needed:.1f}x" if np.isfinite(needed) else "none",
+                "Saving": f"{BUDGET.value / needed:.1f}x" if np.isfinite(needed) else f"< {least}x",
+                "Adaptive: queries": BUDGET.value // least,
+                "Its distance / the paper's": ratio,
                 "Adaptive: solved": comparison.successes(adaptive.distance),
             }
         )

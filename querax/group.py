@@ -178,7 +178,8 @@ class Group:
             rows[: self._size] = arrays[_name(path)]
             return jax.random.wrap_key_data(jnp.asarray(rows)) if _is_key(leaf) else rows
 
-        states, rows = jax.tree.map_with_path(read, self._states()), arrays.get("turn.rows", [])
+        states = jax.tree.map_with_path(read, self._states())
+        rows = arrays.get("turn.rows", np.zeros(0, int))
         # On another number of devices the stored turn does not fit, and a new one begins.
         fits = len(rows) in (self._slots, len(self._devices)) and max(rows) < len(self._budgets)
         stored = schedule.Turn(np.array(rows), int(arrays["turn.steps"])) if fits else self._turn

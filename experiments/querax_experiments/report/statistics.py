@@ -1,5 +1,6 @@
 """Estimates with 95% intervals. A failure is an infinite distance, and is never dropped."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -57,8 +58,8 @@ def median(distances: Distances) -> Median:
 
 
 def mean(distances: Distances) -> float:
-    """It is inf until every image has a success."""
-    return float(np.mean(distances)) if len(distances) else np.nan
+    """It is inf until every image has a success. The exact sum is the same in any order of shards."""
+    return math.fsum(distances) / len(distances) if len(distances) else np.nan
 
 
 def mean_interval(distances: Distances) -> tuple[float, float]:
