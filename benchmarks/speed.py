@@ -35,6 +35,7 @@ _SMALL_SETTINGS = {"square": ":radius=0.6", "simba": ":step_size=0.05", "ppba": 
 MODELS = flags.DEFINE_list("models", [], "In place of each table's own models.")
 CHOSEN_ATTACKS = flags.DEFINE_list("attacks", [], "In place of each table's own attacks.")
 SIZES = flags.DEFINE_list("sizes", [], "In place of each table's own numbers of images.")
+BUDGET = flags.DEFINE_integer("budget", 1000, "For the tables `rows` and `incremental`.")
 
 
 def _cells(models: list[str], sizes: list[int], attacks: list[str]) -> Iterator[tuple[Any, ...]]:
@@ -51,11 +52,11 @@ def rows_per_query(model: str, images: int, text: str) -> Row:
         jax.debug.callback(functools.partial(seen.append, batch.shape[0]))
         return network(batch)
 
-    result = load.run(attack, 1000, model=querax.JaxModel(counting, load.model))
+    result = load.run(attack, BUDGET.value, model=querax.JaxModel(counting, load.model))
     return {
         "Attack": type(attack).__name__,
         "Images": images,
-        "Stopped early": int((result.queries < 1000).sum()),
+        "Stopped early": int((result.queries < BUDGET.value).sum()),
         "Rows / counted query": f"{sum(seen) / result.queries.sum():.3f}",
     }
 
@@ -81,11 +82,12 @@ def incremental(model: str, images: int, text: str) -> Row:
 
         compile_seconds = workload.timed(work, 2)[1]
         # The plain model costs the same for every query, so a short run times it.
-        rates.append(workload.rate(work, 150 if rates else 30))
+        rates.append(workload.rate(work, BUDGET.value if rates else 30))
     return {
         "Model": model,
         "Images": images,
         "Attack": type(attack).__name__,
+        "Budget": BUDGET.value,
         "Compile, s": f"{compile_seconds:.0f}",
         "Incremental / plain": f"{rates[1] / rates[0]:.2f}",
     }
@@ -126,7 +128,7 @@ def _tables() -> dict[str, list[Measurement]]:
         "interfaces": each(interfaces.row, [*every_attack, *main_attacks]),
         "rows": each(rows_per_query, _cells([_SMALL], [100], list(ATTACKS))),
         "scaling": each(scaling, [(32, 150), (320, 150), (32, 1500)]),
-        "incremental": each(incremental, _cells(convolutional, [4], _MAIN_ATTACKS[1::2])),
+        "incremental": each(incremental, _cells(convolutional, [2], _MAIN_ATTACKS[1::2])),
         "start_up": each(start_up, _cells(["resnet18"], [8], ["adaptive_gsbak"])),
         "ports": each(_with_pytorch, [("port", *cell[:2]) for cell in _cells(ports, [8], [""])]),
         "peers": each(_with_pytorch, [("peer", name) for name in peers]),

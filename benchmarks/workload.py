@@ -70,6 +70,17 @@ def load(name: str, count: int) -> Workload:
     return Workload(name, model, images[:count], labels[:count], images[others], labels[others])
 
 
+def _repeat(whole: tuple[querax.JaxModel, int], images: jax.Array) -> jax.Array:
+    """Loops on the device, which spares each pass its dispatch and its allocations."""
+    model, calls = whole
+
+    def again(_: jax.Array, images: jax.Array) -> jax.Array:
+        # One value depends on the output, so that no pass can be left out.
+        return images.at[:, 0, 0, 0].add(1e-30 * model(images).sum(axis=1))
+
+    return jax.lax.fori_loop(0, calls, again, images)
+
+
 class Forward:
     """The jitted model alone, with a batch split over the devices as a run splits it."""
 
@@ -78,9 +89,7 @@ class Forward:
         self.split = NamedSharding(self.mesh, PartitionSpec("images"))
         self.model = jax.device_put(workload.model, NamedSharding(self.mesh, PartitionSpec()))
         self._images = jax.device_put(LEVELS[workload.images], self.split)
-        # Flattening the model once keeps Python out of the timing.
-        self._leaves, structure = jax.tree.flatten(self.model)
-        self._apply = self.jit(lambda leaves, images: structure.unflatten(leaves)(images))
+        self._apply, self._repeat = self.jit(querax.JaxModel.__call__), self.jit(_repeat)
 
     def jit(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Compiles a function of something whole and something split."""
@@ -95,11 +104,11 @@ class Forward:
         padded = (
             images if len(images) == len(self._images) else np.resize(images, self._images.shape)
         )
-        output = self._apply(self._leaves, jax.device_put(padded, self.split))
+        output = self._apply(self.model, jax.device_put(padded, self.split))
         return np.asarray(output)[: len(images)]
 
     def work(self, calls: int) -> int:
-        jax.block_until_ready([self._apply(self._leaves, self._images) for _ in range(calls)])
+        self._repeat((self.model, calls), self._images).block_until_ready()
         return calls * len(self._images)
 
 
