@@ -67,7 +67,7 @@ def _peers(original: Original, load: workload.Workload) -> dict[str, Callable[[]
         return attack.run(boxed, images, labels, starting_points=starts)
 
     nn_loss, hop_skip_jump = torch.nn.CrossEntropyLoss(), foolbox.attacks.HopSkipJumpAttack(steps=9)
-    square = {"norm": 2, "eps": 0.6, "p_init": 0.1, "batch_size": len(arrays)}
+    square = {"norm": 2, "eps": 1.5, "p_init": 0.1, "batch_size": len(arrays)}
     softmax = torch.nn.Sequential(original, torch.nn.Softmax(1))
     return {
         "Foolbox Pointwise": pointwise,

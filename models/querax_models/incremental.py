@@ -64,9 +64,10 @@ class Incremental(nnx.Module):
         misses = jnp.maximum(height, width) > self.side
 
         def refresh(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
-            misses, cache = carry
+            # With one slot, XLA would move this work out of the loop, and always do it.
+            (misses, cache), tied = jax.lax.optimization_barrier((carry, inputs))
             slot = jnp.argmax(misses)
-            fresh = self._front(inputs[slot][None])
+            fresh = self._front(tied[slot][None])
             cache = [old.at[slot].set(new[0]) for old, new in zip(cache, fresh, strict=True)]
             return misses.at[slot].set(False), cache
 
