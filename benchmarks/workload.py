@@ -89,7 +89,10 @@ class Forward:
         self.split = NamedSharding(self.mesh, PartitionSpec("images"))
         self.model = jax.device_put(workload.model, NamedSharding(self.mesh, PartitionSpec()))
         self._images = jax.device_put(LEVELS[workload.images], self.split)
-        self._apply, self._repeat = self.jit(querax.JaxModel.__call__), self.jit(_repeat)
+        # Flattening the model once keeps milliseconds of Python out of each call.
+        self._leaves, structure = jax.tree.flatten(self.model)
+        self._apply = self.jit(lambda leaves, images: structure.unflatten(leaves)(images))
+        self._repeat = self.jit(_repeat)
 
     def jit(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Compiles a function of something whole and something split."""
@@ -104,7 +107,7 @@ class Forward:
         padded = (
             images if len(images) == len(self._images) else np.resize(images, self._images.shape)
         )
-        output = self._apply(self.model, jax.device_put(padded, self.split))
+        output = self._apply(self._leaves, jax.device_put(padded, self.split))
         return np.asarray(output)[: len(images)]
 
     def work(self, calls: int) -> int:
