@@ -12,6 +12,7 @@ from jaxtyping import Array
 from gsbak_jax import boundary, dct, estimators
 from gsbak_jax.estimators import Reading
 from querax import Attack, Goal, Status, Task, select, when
+from querax.control import rounded
 from querax.distances import length, unit
 from querax.settings import require_integer, require_positive
 from querax.status import first_status
@@ -113,8 +114,9 @@ class Geometric(Attack[Search]):
         anchor = search.anchor.image
         offset = anchor - task.source
         along, across = boundary.coordinates(search.bracket)
-        on_path = task.source + along * offset + across * length(offset) * search.direction
-        probe = anchor + self.smallest_probe(task.key, anchor.shape)
+        sideways = rounded(across * length(offset) * search.direction)
+        on_path = task.source + rounded(along * offset) + sideways
+        probe = anchor + rounded(self.smallest_probe(task.key, anchor.shape))
         query = jnp.where(search.phase == Phase.PROBE, probe, on_path)
         stride = self._stride() * self.input_scale
         if not self.needs_start:
@@ -122,7 +124,7 @@ class Geometric(Attack[Search]):
 
         def noisy(_: Image, key: Key, draws: Count) -> Image:
             noise = jax.random.normal(key, anchor.shape, jnp.float32)
-            return task.source + stride * (draws + 1).astype(jnp.float32) * noise
+            return task.source + rounded(stride * (draws + 1).astype(jnp.float32) * noise)
 
         return when(search.phase == Phase.NOISE, noisy, query, task.key, search.probes)
 
@@ -166,8 +168,8 @@ class Geometric(Attack[Search]):
         stepping = search._replace(phase=jnp.int32(Phase.STEP), direction=gradient)
 
         outwards = unit(search.anchor.image - task.source)
-        cosine = jnp.sum(gradient * outwards)
-        sideways = gradient - cosine * outwards
+        cosine = jnp.sum(rounded(gradient * outwards))
+        sideways = gradient - rounded(cosine * outwards)
         sine = length(sideways)
         searching = search._replace(
             phase=jnp.int32(Phase.SEARCH),

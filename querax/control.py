@@ -49,3 +49,11 @@ def ordered_sum(term: Callable[..., Array], *columns: Array) -> Array:
 
     blank = jnp.zeros_like(term(*(column[0] for column in columns)))
     return jax.lax.scan(add, blank, columns, unroll=6)[0]
+
+
+def rounded(product: Array) -> Array:
+    """Rounds a product before it is added to anything. NaN becomes 0.
+
+    XLA fuses a multiplication with an addition in some programs and not in others.
+    """
+    return jnp.where(jnp.isnan(product), 0, product)

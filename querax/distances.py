@@ -4,6 +4,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 
+from querax.control import rounded
 from querax.types import Image, Mask, Scalar
 
 Norm = Literal["l2", "l0"]
@@ -11,7 +12,7 @@ Norm = Literal["l2", "l0"]
 
 def length(vector: Image) -> Scalar:
     """Returns the L2 norm over all pixels and channels."""
-    return jnp.sqrt(jnp.sum(jnp.square(vector)))
+    return jnp.sqrt(jnp.sum(rounded(jnp.square(vector))))
 
 
 def unit(vector: Image) -> Image:

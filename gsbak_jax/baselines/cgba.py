@@ -9,6 +9,7 @@ from gsbak_jax import estimators
 from gsbak_jax.estimators import Reading
 from gsbak_jax.geometric import Geometric, Phase, Search
 from querax import Goal, Task, select
+from querax.control import rounded
 from querax.settings import require_choice
 from querax.types import Flag, Image, Scalar
 
@@ -57,7 +58,7 @@ class CGBA(Geometric):
         return estimators.decision(anchor, probe)
 
     def ask(self, search: Search, task: Task) -> Image:
-        nudged = search.anchor.image + _NUDGE * (search.anchor.image - task.source)
+        nudged = search.anchor.image + rounded(_NUDGE * (search.anchor.image - task.source))
         return jnp.where(search.probes == _NUDGING, nudged, super().ask(search, task))
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:

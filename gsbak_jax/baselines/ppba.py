@@ -12,7 +12,6 @@ from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from gsbak_jax.baselines.simba import frequency_bands
 from querax import Goal, Task
-from querax.control import ordered_sum
 from querax.distances import length
 from querax.settings import require_choice, require_integer, require_positive
 from querax.types import Flag, Image, Scalar, Scores
@@ -80,13 +79,9 @@ class PPBA(Greedy[Walk]):
         return moves, moved * (self.radius / jnp.maximum(length(moved), self.radius))
 
     def _propose(self, proposer: Walk, task: Task) -> Image:
-        change = self._draw(proposer, task)[1]
-        # As `dct.inverse`, but rounding alike at every batch size.
-        for axis in (1, 0):
-            cosines = jnp.asarray(dct.basis(task.source.shape[axis], change.shape[axis]))
-            waves = ordered_sum(_outer, cosines, jnp.moveaxis(change, axis, 0))
-            change = jnp.moveaxis(waves, 0, axis)
-        return task.source + change
+        return task.source + dct.ordered_inverse(
+            self._draw(proposer, task)[1], *task.source.shape[:2]
+        )
 
     def _update(self, proposer: Walk, task: Task, query: Image, accepted: Flag) -> Walk:
         moves, moved = self._draw(proposer, task)
@@ -96,7 +91,3 @@ class PPBA(Greedy[Walk]):
             proposer.successes + jnp.where(accepted & self.count_successes, drawn, 0),
             proposer.failures + jnp.where(accepted, 0, drawn),
         )
-
-
-def _outer(wave: Float[Array, " size"], plane: Float[Array, "a b"]) -> Float[Array, "size a b"]:
-    return wave[:, None, None] * plane[None]

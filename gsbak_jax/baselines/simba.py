@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from querax import Task
+from querax.control import rounded
 from querax.settings import require_integer, require_positive
 from querax.types import Count, Flag, Image
 
@@ -70,7 +71,8 @@ class SimBA(Greedy[Sweep]):
         vertical = jnp.asarray(dct.basis(height))[row]
         horizontal = jnp.asarray(dct.basis(width))[column]
         colour = jnp.where(jnp.arange(channels, dtype=jnp.int32) == channel, step, 0)
-        return sweep.perturbation + vertical[:, None, None] * jnp.outer(horizontal, colour)[None]
+        wave = vertical[:, None, None] * jnp.outer(horizontal, colour)[None]
+        return sweep.perturbation + rounded(wave)
 
     def _propose(self, proposer: Sweep, task: Task) -> Image:
         return task.source + self._stepped(proposer)

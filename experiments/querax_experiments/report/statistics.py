@@ -58,7 +58,7 @@ def median(distances: Distances) -> Median:
 
 
 def mean(distances: Distances) -> float:
-    """It is inf until every image has a success. The exact sum is the same in any order of shards."""
+    """It is inf until every image has a success. The sum is exact, so no order changes it."""
     return math.fsum(distances) / len(distances) if len(distances) else np.nan
 
 
