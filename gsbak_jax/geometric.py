@@ -12,7 +12,7 @@ from jaxtyping import Array
 from gsbak_jax import boundary, dct, estimators
 from gsbak_jax.estimators import Reading
 from querax import Attack, Goal, Status, Task, select, when
-from querax.control import rounded
+from querax.control import dot, rounded
 from querax.distances import length, unit
 from querax.settings import require_integer, require_positive
 from querax.status import first_status
@@ -168,7 +168,7 @@ class Geometric(Attack[Search]):
         stepping = search._replace(phase=jnp.int32(Phase.STEP), direction=gradient)
 
         outwards = unit(search.anchor.image - task.source)
-        cosine = jnp.sum(rounded(gradient * outwards))
+        cosine = dot(gradient, outwards)
         sideways = gradient - rounded(cosine * outwards)
         sine = length(sideways)
         searching = search._replace(

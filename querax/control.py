@@ -51,6 +51,15 @@ def ordered_sum(term: Callable[..., Array], *columns: Array) -> Array:
     return jax.lax.scan(add, blank, columns, unroll=6)[0]
 
 
+def dot(first: Array, second: Array) -> Array:
+    """Returns the sum of the products of two arrays, rounded alike in every program.
+
+    XLA's CPU backend sums one long axis in a fixed tree, but reorders a sum over several
+    short ones to suit the code around it. The padding stops it from undoing the flattening.
+    """
+    return jnp.sum(jnp.pad(rounded(first * second).ravel(), (0, 1)))
+
+
 def rounded(product: Array) -> Array:
     """Rounds a product before it is added to anything. NaN becomes 0.
 

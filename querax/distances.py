@@ -4,7 +4,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from querax.control import rounded
+from querax.control import dot
 from querax.types import Image, Mask, Scalar
 
 Norm = Literal["l2", "l0"]
@@ -12,7 +12,7 @@ Norm = Literal["l2", "l0"]
 
 def length(vector: Image) -> Scalar:
     """Returns the L2 norm over all pixels and channels."""
-    return jnp.sqrt(jnp.sum(rounded(jnp.square(vector))))
+    return jnp.sqrt(dot(vector, vector))
 
 
 def unit(vector: Image) -> Image:
