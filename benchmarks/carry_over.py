@@ -18,6 +18,7 @@ MODEL = flags.DEFINE_string("model", "resnet50", "A built-in model.")
 WEIGHTS = flags.DEFINE_string("weights", None, "A file of other weights for it.")
 IMAGES = flags.DEFINE_integer("images", 4, "How many of the untargeted cases.")
 BUDGET = flags.DEFINE_integer("budget", 2000, "The queries of the papers' attacks.")
+NORMS = flags.DEFINE_list("norms", "l2,l0", "Which attacks to compare.")
 
 
 def main(_: list[str]) -> None:
@@ -27,6 +28,8 @@ def main(_: list[str]) -> None:
     for suite in suites.load_suites(
         "resnet20_untargeted_k1(_f1)?$" if is_small else "resnet18_untargeted"
     ):
+        if suite.adaptive_attack.norm not in NORMS.value:
+            continue
         suite = suite.first(IMAGES.value)
         goal = querax.untargeted(evaluate(as_model(model), LEVELS[suite.images]).argmax(axis=1))
         suite = dataclasses.replace(suite, model=MODEL.value, goal=goal)

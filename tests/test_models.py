@@ -49,17 +49,19 @@ def predict(model, images):
     return jax.jit(lambda model, images: model(images))(model, images)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (6, 8), (7, 5)])
-def test_winograd_equals_direct_convolution(size):
+@pytest.mark.parametrize(
+    ("size", "padding"), [((1, 1), 1), ((6, 8), 1), ((7, 5), 1), ((3, 3), 0), ((6, 7), 0)]
+)
+def test_winograd_equals_direct_convolution(size, padding):
     rng = np.random.default_rng(0)
     features, kernel = (
         rng.normal(size=s).astype(np.float32) for s in [(2, *size, 4), (3, 3, 4, 5)]
     )
     layout = ("NHWC", "HWIO", "NHWC")
     direct = jax.lax.conv_general_dilated(
-        features, kernel, (1, 1), "SAME", dimension_numbers=layout
+        features, kernel, (1, 1), [(padding, padding)] * 2, dimension_numbers=layout
     )
-    fast = jax.jit(winograd.convolve)(features, list(winograd.transform_kernel(kernel)))
+    fast = winograd.convolve(features, list(winograd.transform_kernel(kernel)), padding)
     np.testing.assert_allclose(fast, direct, atol=1e-5)
 
 

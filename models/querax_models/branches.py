@@ -21,19 +21,22 @@ _BATCH_NORM_EPSILON = 1e-3
 
 
 class Conv(NamedTuple):
-    """A convolution, batch norm and ReLU. One with a stride is never padded."""
+    """A convolution, batch norm and ReLU. One with a stride is never padded.
+
+    One of size 1 may follow a 3x3 `pool`. "mean" counts the padding, and "inner mean" does not.
+    """
 
     name: str
     outputs: int
     size: int | tuple[int, int] = 1
     stride: int = 1
     padded: bool = True
+    pool: Literal["mean", "inner mean"] | None = None
 
 
-class Pool(NamedTuple):
-    """A 3x3 pool. "max" has stride 2. "mean" counts the padding, and "inner mean" does not."""
-
-    kind: Literal["max", "mean", "inner mean"]
+class MaxPool(NamedTuple):
+    size: int = 3
+    stride: int = 2
 
 
 class Fork(NamedTuple):
@@ -51,7 +54,7 @@ class Residual(NamedTuple):
     rectified: bool = True
 
 
-Part = Conv | Pool | Fork | Residual
+Part = Conv | MaxPool | Fork | Residual
 
 
 class Chain(nnx.Module):
@@ -75,7 +78,7 @@ class Chain(nnx.Module):
 
 class _Conv(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, prefix: str, part: Conv, channels: int) -> None:
-        self.outputs, name = part.outputs, prefix + part.name
+        self.outputs, self.pool, name = part.outputs, part.pool, prefix + part.name
         self.conv = normed_conv(
             checkpoint,
             f"{name}.conv",
@@ -89,17 +92,21 @@ class _Conv(nnx.Module):
         )
 
     def __call__(self, features: Features) -> Features:
-        return nnx.relu(self.conv(features))
+        # The pool commutes with the convolution, which leaves it far fewer channels.
+        return nnx.relu(self.conv(features, self._pooled))
+
+    def _pooled(self, features: Features) -> Features:
+        if self.pool is None:
+            return features
+        return nnx.avg_pool(features, (3, 3), padding="SAME", count_include_pad=self.pool == "mean")
 
 
-class _Pool(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Pool, channels: int) -> None:
-        self.outputs, self.kind = channels, part.kind
+class _MaxPool(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, prefix: str, part: MaxPool, channels: int) -> None:
+        self.outputs, self.size, self.stride = channels, part.size, part.stride
 
     def __call__(self, features: Features) -> Features:
-        if self.kind == "max":
-            return nnx.max_pool(features, (3, 3), (2, 2))
-        return nnx.avg_pool(features, (3, 3), padding="SAME", count_include_pad=self.kind == "mean")
+        return nnx.max_pool(features, (self.size,) * 2, (self.stride,) * 2)
 
 
 class _Fork(nnx.Module):
@@ -125,7 +132,7 @@ class _Residual(nnx.Module):
         return nnx.relu(features) if self.rectified else features
 
 
-_LAYERS: dict[type, type] = {Conv: _Conv, Pool: _Pool, Fork: _Fork, Residual: _Residual}
+_LAYERS: dict[type, type] = {Conv: _Conv, MaxPool: _MaxPool, Fork: _Fork, Residual: _Residual}
 
 
 class BranchedNetwork(nnx.Module):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from querax_models.branches import BranchedNetwork, Conv, Fork, Part, Pool, Residual
+from querax_models.branches import BranchedNetwork, Conv, Fork, MaxPool, Part, Residual
 from querax_models.checkpoint import Checkpoint
 
-_MAX = Pool("max")
+_MAX = MaxPool()
 
 
 def _stem(*names: str) -> list[Part]:
@@ -26,7 +26,7 @@ def _numbered(prefix: str, *shapes: tuple[Any, ...], first: int = 1) -> list[Par
 
 
 def _pooled(outputs: int) -> list[Part]:
-    return [Pool("mean"), Conv("branch_pool", outputs)]
+    return [Conv("branch_pool", outputs, pool="mean")]
 
 
 def _grid_35(name: str, pooled: int) -> Fork:
@@ -95,7 +95,7 @@ def inception_resnet_v2(checkpoint: Checkpoint) -> BranchedNetwork:
     def block_8(name: str) -> Fork:
         return _fork(name, [(192,)], [(192,), (224, (1, 3)), (256, (3, 1))])
 
-    pooled: list[Part] = [Pool("inner mean"), Conv("branch3.1", 64)]
+    pooled: list[Part] = [Conv("branch3.1", 64, pool="inner mean")]
     to_8: list[Any] = [
         [(256,), (384, 3, 2)],
         [(256,), (288, 3, 2)],

@@ -14,6 +14,7 @@ from querax_models.checkpoint import Checkpoint
 
 Features = Float[Array, "batch height width channels"]
 Logits = Float[Array, "batch classes"]
+Pooling = Callable[[Features], Features]
 
 # With fewer channels, Winograd's transforms cost as much as the multiplications they save.
 _WINOGRAD_MIN_CHANNELS = 32
@@ -36,6 +37,10 @@ def through(stages: Sequence[Stage], features: Features) -> Features:
 
 def parameter(value: np.ndarray) -> nnx.Param:
     return nnx.Param(jnp.asarray(value.astype(np.float32)))
+
+
+def _unchanged(features: Features) -> Features:
+    return features
 
 
 class FoldedConv(nnx.Module):
@@ -72,7 +77,7 @@ class FoldedConv(nnx.Module):
         self.padding = _padding(sides, padded)
         self.uses_winograd = (
             jax.default_backend() == "cpu"
-            and (size, stride, padded) == (3, 1, True)
+            and (size, stride) == (3, 1)
             and inputs >= _WINOGRAD_MIN_CHANNELS
         )
         self.bias = parameter(bias)
@@ -81,12 +86,14 @@ class FoldedConv(nnx.Module):
         else:
             self.kernel = parameter(kernel)
 
-    def __call__(self, features: Features) -> Features:
+    def __call__(self, features: Features, pool: Pooling = _unchanged) -> Features:
+        """`pool` comes between the convolution and its norm."""
         if self.uses_winograd:
-            output = winograd.convolve(features, [matrix[...] for matrix in self.matrices])
+            matrices = [matrix[...] for matrix in self.matrices]
+            output = winograd.convolve(features, matrices, self.padding[0][0])
         else:
             output = _convolve(features, self.kernel[...], self.stride, self.padding)
-        return output + self.bias[...][None, None, None]
+        return pool(output) + self.bias[...][None, None, None]
 
 
 class TrainingConv(nnx.Module):
@@ -114,8 +121,8 @@ class TrainingConv(nnx.Module):
         self.stride, self.padding, self.epsilon = stride, _padding(sides, padded), epsilon
         self.norm, self.checkpoint = norm, checkpoint
 
-    def __call__(self, features: Features) -> Features:
-        output = _convolve(features, self.kernel[...], self.stride, self.padding)
+    def __call__(self, features: Features, pool: Pooling = _unchanged) -> Features:
+        output = pool(_convolve(features, self.kernel[...], self.stride, self.padding))
         mean, variance = output.mean(axis=(0, 1, 2)), output.var(axis=(0, 1, 2))
         assert self.checkpoint.batch_statistics is not None
         self.checkpoint.batch_statistics |= {
@@ -137,6 +144,9 @@ def _padding(sides: tuple[int, int], padded: bool) -> tuple[Any, ...]:
 
 
 def _convolve(features: Features, kernel: Array, stride: int, padding: tuple[Any, ...]) -> Features:
+    if kernel.shape[:2] == (1, 1) and stride == 1:  # On a CPU a matrix product is faster.
+        rows = features.reshape(-1, features.shape[-1])
+        return (rows @ kernel[0, 0]).reshape(*features.shape[:3], -1)
     return jax.lax.conv_general_dilated(
         features, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
     )

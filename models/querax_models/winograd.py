@@ -20,12 +20,14 @@ def transform_kernel(kernel: Float[np.ndarray, "3 3 i o"]) -> Float[np.ndarray, 
 
 
 def convolve(
-    features: Float[Array, "b h w i"], matrices: Sequence[Float[Array, "i o"]]
-) -> Float[Array, "b h w o"]:
-    """Convolves with stride 1 and padding 1, given the matrices of `transform_kernel`."""
-    batch, height, width, channels = features.shape
+    features: Float[Array, "b h w i"], matrices: Sequence[Float[Array, "i o"]], padding: int
+) -> Float[Array, "b y x o"]:
+    """Convolves with stride 1, given the matrices of `transform_kernel`."""
+    batch, *sides, channels = features.shape
+    height, width = (side + 2 * padding - 2 for side in sides)
     rows, columns = -(-height // 2), -(-width // 2)
-    padded = jnp.pad(features, ((0, 0), (1, 1 + height % 2), (1, 1 + width % 2), (0, 0)))
+    margins = ((padding, padding + side % 2) for side in (height, width))
+    padded = jnp.pad(features, ((0, 0), *margins, (0, 0)))
     pairs = padded.reshape(batch, rows + 1, 2, columns + 1, 2, channels)
 
     strips = _spread([pairs[:, i // 2 : i // 2 + rows, i % 2] for i in range(4)])
