@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from gsbak_jax import energy, precision
 from gsbak_jax.atoms import Atoms, Basis
 from querax import Answer, Attack, Goal, Status, Task, select, when
+from querax.arithmetic import sample
 from querax.distances import length, unit
 from querax.settings import require_between, require_choice, require_positive
 from querax.status import first_status
@@ -315,9 +316,7 @@ class AdaptiveGSBAK(Attack[Search]):
     def _plan(self, key: Key, search: Search, scale: Scale) -> Round:
         noise_key, sign_key = jax.random.split(key)
         priority = energy.expected(search.energy, scale.basis, self._low_pass(search, scale))
-        priority *= jnp.exp(
-            _PRIORITY_NOISE * jax.random.normal(noise_key, priority.shape, jnp.float32)
-        )
+        priority *= jnp.exp(_PRIORITY_NOISE * sample(jax.random.normal, noise_key, priority.shape))
         if self.staleness:
             priority *= 1.001 - jnp.exp((search.probed_at - search.travelled) / _STALENESS_ANGLE)
         _, indices = jax.lax.top_k(priority.ravel(), scale.probes * scale.bundle)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax import dct
-from querax.control import ordered_sum
+from querax.arithmetic import ordered_sum
 from querax.types import Image
 
 

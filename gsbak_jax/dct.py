@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from querax.control import ordered_sum
+from querax.arithmetic import ordered_sum, sample
 from querax.types import Image, Key
 
 # Up to so many frequencies, a sum in a fixed order costs little more than a matrix product.
@@ -47,6 +47,6 @@ def low_frequency_noise(key: Key, shape: tuple[int, ...], reduction_factor: int)
     """Returns noise whose lowest `1 / reduction_factor` of frequencies are standard normal."""
     height, width, channels = shape
     band = (height // reduction_factor, width // reduction_factor, channels)
-    noise = jax.random.normal(key, band, jnp.float32)
+    noise = sample(jax.random.normal, key, band)
     # An orthonormal transform leaves white noise white.
     return noise if reduction_factor == 1 else inverse(noise, height, width)

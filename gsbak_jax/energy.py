@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax.atoms import Basis
-from querax.control import ordered_sum
+from querax.arithmetic import ordered_sum
 from querax.types import Count, Image, Scalar
 
 PerAtom = Float[Array, " atoms"]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from querax import Answer, Goal
-from querax.control import rounded
+from querax.arithmetic import rounded
 from querax.types import Flag, Image, Scalar
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from gsbak_jax import boundary, dct, estimators
 from gsbak_jax.estimators import Reading
 from querax import Attack, Goal, Status, Task, select, when
-from querax.control import dot, rounded
+from querax.arithmetic import dot, rounded
 from querax.distances import length, unit
 from querax.settings import require_integer, require_positive
 from querax.status import first_status

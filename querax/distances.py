@@ -4,7 +4,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from querax.control import dot
+from querax.arithmetic import dot
 from querax.types import Image, Mask, Scalar
 
 Norm = Literal["l2", "l0"]

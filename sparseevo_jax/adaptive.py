@@ -126,7 +126,7 @@ class AdaptiveSparseEvo(Attack[Search]):
     def _removal(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
         changed, size = changed_pixels(image, task.source), search.pixels
         if self.patches:
-            noise = jnp.where(size > _FEWEST_FOR_PATCHES, moves.patchwise(task.key, noise), noise)
+            noise = when(size > _FEWEST_FOR_PATCHES, moves.patchwise, noise, task.key)
         change = sum(jnp.unstack(jnp.square(image - task.source), axis=-1))
         usefulness = (
             self.size_weight * jnp.log(change + 1e-12) / 2

@@ -31,13 +31,13 @@ def centre_preference(height: int, width: int) -> Field:
 def _closeness(pixel: Mask) -> Field:
     """Returns the logarithm of a narrow Gaussian around the one marked pixel."""
     rows, columns = (
-        (jnp.arange(len(marks), dtype=jnp.int32) - jnp.argmax(marks)).astype(jnp.float32)
-        for marks in (pixel.any(axis=1), pixel.any(axis=0))
+        (jnp.arange(side, dtype=jnp.int32) - centre).astype(jnp.float32)
+        for side, centre in zip(pixel.shape, masks.place(pixel), strict=True)
     )
     return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * _REACH**2)
 
 
-def patchwise(key: Key, noise: Field) -> Field:
+def patchwise(noise: Field, key: Key) -> Field:
     """Makes `noise` nearly constant on the cells of a grid of random scale and offset."""
     height, width = noise.shape
     scale, row_offset, column_offset = jax.random.uniform(key, (3,), jnp.float32)
@@ -76,7 +76,7 @@ def rearranged(
     destination = jnp.where(flips, pixel, neighbour)
 
     def colour_at(where: Mask, colours: Image) -> Float[Array, " channels"]:
-        return jnp.round(jnp.sum(colours, axis=(0, 1), where=where[..., None]))
+        return jnp.round(colours[masks.place(where)])
 
     own = colour_at(pixel, image)
     moved = jnp.where(

@@ -9,7 +9,7 @@ from gsbak_jax import estimators
 from gsbak_jax.estimators import Reading
 from gsbak_jax.geometric import Geometric, Phase, Search
 from querax import Goal, Task, select
-from querax.control import rounded
+from querax.arithmetic import rounded
 from querax.settings import require_choice
 from querax.types import Flag, Image, Scalar
 

@@ -12,6 +12,7 @@ from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from gsbak_jax.baselines.simba import frequency_bands
 from querax import Goal, Task
+from querax.arithmetic import sample
 from querax.distances import length
 from querax.settings import require_choice, require_integer, require_positive
 from querax.types import Flag, Image, Scalar, Scores
@@ -72,7 +73,7 @@ class PPBA(Greedy[Walk]):
     def _draw(self, walk: Walk, task: Task) -> tuple[Block, Block]:
         """Returns each coefficient's move, as -1, 0 or 1, and where the moves lead."""
         down, stay, up = walk.successes / (walk.successes + walk.failures)
-        draw = (down + stay + up) * jax.random.uniform(task.key, down.shape, jnp.float32)
+        draw = (down + stay + up) * sample(jax.random.uniform, task.key, down.shape)
         moves = jnp.where(draw < down, -1, jnp.where(draw < down + stay, 0, jnp.float32(1)))
         steps = jnp.where(self._basis(task.source.shape), self.step_size * moves, 0)
         moved = walk.coefficients + steps

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from querax import Task
-from querax.control import rounded
+from querax.arithmetic import rounded
 from querax.settings import require_integer, require_positive
 from querax.types import Count, Flag, Image
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from querax import Attack, Status, Task, select, when
+from querax.arithmetic import sample
 from querax.distances import changed_pixels, length, unit
 from querax.settings import require_choice, require_integer
 from querax.status import first_status
@@ -113,7 +114,7 @@ class L0HSJA(Attack[Search]):
         stage, offset = search.stage, search.anchor - task.source
         distance, rounds = length(offset), search.round.astype(jnp.float32)
         probe_length = jnp.where(search.round == 1, _FIRST_PROBE_LENGTH, distance / offset.size)
-        probe = probe_length * unit(jax.random.normal(task.key, offset.shape, jnp.float32))
+        probe = probe_length * unit(sample(jax.random.normal, task.key, offset.shape))
         stride = distance * jax.lax.rsqrt(rounds) * jnp.exp2(-stage.queries.astype(jnp.float32))
         query = jnp.where(
             (stage.phase == Phase.PROBE) | (stage.phase == Phase.STEP),
