@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from querax_experiments import process
 from querax_experiments.catalog import ATTACKS
 
 jax.config.update("jax_num_cpu_devices", 3)
@@ -17,6 +18,11 @@ def private_program_cache(tmp_path_factory):
     """Keeps the commands that tests launch out of the user's cache, but for the hub's files."""
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    process.free_programs_if_many()
 
 
 def pytest_configure(config):

@@ -17,6 +17,7 @@ import toys
 from gsbak_jax import AdaptiveGSBAK
 from gsbak_jax.baselines import Square
 from querax import group, schedule
+from querax_experiments import process
 from querax_models import resnet, vgg
 from querax_models.checkpoint import Checkpoint
 
@@ -168,3 +169,20 @@ def test_other_models_cannot_be_incremental(tmp_path, capsys):
     images = commands.write_images(tmp_path / "images")
     assert commands.attack(images, tmp_path / "run", "--incremental") == 1
     assert "only the built-in ResNets and VGG-16" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not process.memory_maps(), reason="only Linux limits memory maps")
+def test_the_command_frees_old_programs_before_they_use_up_the_memory_maps(tmp_path, monkeypatch):
+    held = []
+    monkeypatch.setattr(process, "_MOST_MEMORY_MAPS", 0)
+    for radius in (1, 2, 3):
+        flags = "--model=toys:jax_model", f"--attack=square:radius={radius}", "--budget=5"
+        assert (
+            commands.attack(
+                commands.TESTS / "stored/version1/images", tmp_path / str(radius), *flags
+            )
+            == 0
+        )
+        held.append(process.memory_maps())
+    assert held[2] - held[1] < 100

@@ -14,6 +14,7 @@ import querax
 from querax import eight_bit
 from querax.checks import Checks
 from querax.group import Group
+from querax_experiments import process
 from querax_experiments.cases import Case, job_cases, session_arguments
 from querax_experiments.classifier import describe, top_labels
 from querax_experiments.images import to_png
@@ -55,6 +56,7 @@ class Runner:
         with progress, stop_requests() as self._stop:
             for job, cases, part in pending:
                 progress.set_description(job.name)
+                process.free_programs_if_many()
                 self._run_group(job, cases, part, progress)
 
     def _groups(self, folder: RunFolder) -> Iterator[tuple[Job, list[Case], Part]]:

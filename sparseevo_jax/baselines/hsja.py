@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from querax import Attack, Status, Task, select, when
-from querax.arithmetic import sample
+from querax.arithmetic import rounded, sample
 from querax.distances import changed_pixels, length, unit
 from querax.settings import require_choice, require_integer
 from querax.status import first_status
@@ -114,13 +114,13 @@ class L0HSJA(Attack[Search]):
         stage, offset = search.stage, search.anchor - task.source
         distance, rounds = length(offset), search.round.astype(jnp.float32)
         probe_length = jnp.where(search.round == 1, _FIRST_PROBE_LENGTH, distance / offset.size)
-        probe = probe_length * unit(sample(jax.random.normal, task.key, offset.shape))
+        probe = probe_length * unit(rounded(sample(jax.random.normal, task.key, offset.shape)))
         stride = distance * jax.lax.rsqrt(rounds) * jnp.exp2(-stage.queries.astype(jnp.float32))
+        step = stride * self._estimate(search)
         query = jnp.where(
             (stage.phase == Phase.PROBE) | (stage.phase == Phase.STEP),
-            search.anchor
-            + jnp.where(stage.phase == Phase.PROBE, probe, stride * self._estimate(search)),
-            task.source + stage.middle * offset,
+            search.anchor + rounded(jnp.where(stage.phase == Phase.PROBE, probe, step)),
+            task.source + rounded(stage.middle * offset),
         )
 
         def draw(image: Image, key: Key) -> Image:
@@ -137,7 +137,7 @@ class L0HSJA(Attack[Search]):
         """Sums the probes by their signs, less the mean sign unless they all agree."""
         share = search.inside_count.astype(jnp.float32) / self._probes(search).astype(jnp.float32)
         share = jnp.where(search.inside_count % self._probes(search) == 0, 0.5, share)
-        return unit((1 - share) * search.inside - share * search.outside)
+        return unit(rounded((1 - share) * search.inside) - rounded(share * search.outside))
 
     def _project(self, _: Image, search: Search, source: Image) -> Image:
         change = jnp.sum(jnp.square(search.anchor - source), axis=-1)
