@@ -16,10 +16,11 @@ def size(mask: Mask) -> Count:
     return jnp.sum(mask, dtype=jnp.float32).astype(jnp.int32)
 
 
-def place(mask: Mask) -> tuple[Count, Count]:
-    """Returns the row and the column of the first marked pixel, or zeros."""
-    row = jnp.argmax(mask.any(axis=1)).astype(jnp.int32)
-    return row, jnp.argmax(mask[row]).astype(jnp.int32)
+def place(values: Field | Mask) -> tuple[Count, Count]:
+    """Returns the row and the column of the first of the largest values."""
+    # An argmax over all pixels is not vectorised, where the rows' maxima are.
+    row = jnp.argmax(jnp.max(values, axis=1)).astype(jnp.int32)
+    return row, jnp.argmax(values[row]).astype(jnp.int32)
 
 
 def clear_random(key: Key, mask: Mask, count: Count, most: int) -> Mask:
@@ -82,8 +83,6 @@ def largest(values: Field, count: Count) -> Mask:
 
 def highest_one(ranks: Field, mask: Mask) -> Mask:
     """Marks the one pixel of `mask` that ranks highest, if `mask` has any."""
-    # An argmax over all pixels is not vectorised, where the rows' maxima are.
-    masked = jnp.where(mask, ranks, -jnp.inf)
-    row = jnp.argmax(jnp.max(masked, axis=1)).astype(jnp.int32)
-    index = row * mask.shape[1] + jnp.argmax(masked[row]).astype(jnp.int32)
+    row, column = place(jnp.where(mask, ranks, -jnp.inf))
+    index = row * mask.shape[1] + column
     return mask & (jnp.arange(mask.size, dtype=jnp.int32).reshape(mask.shape) == index)

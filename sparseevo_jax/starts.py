@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from querax import Task, select
 from querax.distances import changed_pixels
 from querax.types import Count, Flag, Image, Key, Scalar
+from sparseevo_jax import masks
 
 Noise = Literal["salt_and_pepper", "uniform", "gaussian"]
 
@@ -62,7 +63,7 @@ def tell(
 
 
 def _pixels(search: NoiseSearch, task: Task) -> Count:
-    return jnp.sum(changed_pixels(search.candidate, task.source), dtype=jnp.int32)
+    return masks.size(changed_pixels(search.candidate, task.source))
 
 
 def _noisy(key: Key, source: Image, density: Scalar, noise: Noise) -> Image:

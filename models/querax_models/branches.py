@@ -35,8 +35,7 @@ class Conv(NamedTuple):
 
 
 class MaxPool(NamedTuple):
-    size: int = 3
-    stride: int = 2
+    """A 3x3 pool with stride 2."""
 
 
 class Fork(NamedTuple):
@@ -103,10 +102,10 @@ class _Conv(nnx.Module):
 
 class _MaxPool(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, prefix: str, part: MaxPool, channels: int) -> None:
-        self.outputs, self.size, self.stride = channels, part.size, part.stride
+        self.outputs = channels
 
     def __call__(self, features: Features) -> Features:
-        return nnx.max_pool(features, (self.size,) * 2, (self.stride,) * 2)
+        return nnx.max_pool(features, (3, 3), (2, 2))
 
 
 class _Fork(nnx.Module):
