@@ -17,9 +17,9 @@ import suites
 import workload
 from querax_experiments import cli
 from querax_experiments.catalog import parse_attack
-from querax_experiments.images import to_png
+from querax_experiments.data.images import to_png
 from querax_experiments.report import outcomes
-from querax_experiments.store import RunFolder
+from querax_experiments.runs.store import RunFolder
 from workload import Forward, Work, Workload
 
 INTERFACES = flags.DEFINE_list("interfaces", "run,step,host,command", "Which to time.")

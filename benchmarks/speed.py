@@ -21,8 +21,8 @@ import querax
 import querax_models
 import suites
 import workload
-from querax_experiments import process
 from querax_experiments.catalog import ATTACKS, parse_attack
+from querax_experiments.commands import process
 
 Row = dict[str, Any]
 Measurement = Callable[[], Row]

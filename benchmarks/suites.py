@@ -17,7 +17,7 @@ from jaxtyping import Float, UInt8
 import querax
 import querax_models
 from gsbak_jax import GSBAK, AdaptiveGSBAK
-from querax_experiments.images import read_image
+from querax_experiments.data.images import read_image
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
 SHARED = flags.DEFINE_string("shared", "../shared", "The folder of data, weights and reference.")

@@ -18,9 +18,9 @@ import querax_models
 import suites
 from querax.eight_bit import LEVELS
 from querax.models import as_model
-from querax_experiments import folders
-from querax_experiments.classifier import top_labels
-from querax_experiments.images import read_image
+from querax_experiments.data import folders
+from querax_experiments.data.images import read_image
+from querax_experiments.runs.classifier import top_labels
 
 IMAGES = flags.DEFINE_string("images", None, "Any image folder. The default is under --shared.")
 SECONDS = flags.DEFINE_float("seconds", 4, "About how long each timing lasts.")

@@ -5,8 +5,8 @@ import jax
 import pytest
 from hypothesis import settings
 
-from querax_experiments import process
 from querax_experiments.catalog import ATTACKS
+from querax_experiments.commands import process
 
 jax.config.update("jax_num_cpu_devices", 3)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -17,7 +17,7 @@ import toys
 from gsbak_jax import AdaptiveGSBAK
 from gsbak_jax.baselines import Square
 from querax import group, schedule
-from querax_experiments import process
+from querax_experiments.commands import process
 from querax_models import resnet, vgg
 from querax_models.checkpoint import Checkpoint
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from querax_experiments import process, usage
+from querax_experiments.commands import process, usage
 
 _COMMANDS = {
     "demo": "attack a photograph with both kinds of attack, and draw the results",

@@ -11,14 +11,16 @@ import jax
 from absl import flags
 
 from querax import inputs
-from querax_experiments import datasets, planning, usage
 from querax_experiments.catalog import ATTACKS, parse_attack
-from querax_experiments.classes import Classes, read_class_names
-from querax_experiments.classifier import load_classifier
-from querax_experiments.manifest import Settings
+from querax_experiments.commands import usage
+from querax_experiments.data import datasets
+from querax_experiments.data.classes import Classes, read_class_names
 from querax_experiments.report import formats, outcomes, tables
-from querax_experiments.runner import Runner
-from querax_experiments.store import RunFolder
+from querax_experiments.runs import planning
+from querax_experiments.runs.classifier import load_classifier
+from querax_experiments.runs.manifest import Settings
+from querax_experiments.runs.runner import Runner
+from querax_experiments.runs.store import RunFolder
 
 _GOALS = ("untargeted", "targeted")
 _LARGEST = 2**31 - 1

@@ -16,10 +16,10 @@ from tqdm import tqdm
 import querax
 from gsbak_jax import AdaptiveGSBAK
 from querax.eight_bit import LEVELS
-from querax_experiments.classes import short_name
-from querax_experiments.classifier import load_classifier, top_labels
-from querax_experiments.images import read_image
+from querax_experiments.data.classes import short_name
+from querax_experiments.data.images import read_image
 from querax_experiments.report import curves, gallery
+from querax_experiments.runs.classifier import load_classifier, top_labels
 from sparseevo_jax import AdaptiveSparseEvo
 
 _ATTACKS: dict[str, querax.Attack] = {

@@ -14,13 +14,13 @@ import pandas as pd
 from absl import flags
 
 import querax_models
-from querax_experiments import datasets, usage
-from querax_experiments.classifier import is_factory
-from querax_experiments.commands import attack
+from querax_experiments.commands import attack, usage
+from querax_experiments.data import datasets
 from querax_experiments.papers import definitions, figures, measures
 from querax_experiments.papers.series import Series
 from querax_experiments.report import curves, formats, outcomes
-from querax_experiments.store import RunFolder
+from querax_experiments.runs.classifier import is_factory
+from querax_experiments.runs.store import RunFolder
 
 Shown = list[tuple[Series, flags.FlagValues]]  # Each with the flags of its run.
 

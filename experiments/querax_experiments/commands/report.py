@@ -10,10 +10,10 @@ from pathlib import Path
 import matplotlib
 from absl import flags
 
-from querax_experiments import usage
+from querax_experiments.commands import usage
 from querax_experiments.report import curves, formats, gallery, outcomes, page, tables
 from querax_experiments.report.grid import Grid
-from querax_experiments.store import RunFolder
+from querax_experiments.runs.store import RunFolder
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -15,9 +15,10 @@ from absl import flags
 
 import querax_models
 from querax import inputs
-from querax_experiments import datasets, usage
-from querax_experiments.classes import Classes
-from querax_experiments.trainer import Examples, Trainer
+from querax_experiments.commands import usage
+from querax_experiments.data import datasets
+from querax_experiments.data.classes import Classes
+from querax_experiments.runs.trainer import Examples, Trainer
 from querax_models.training import RECIPES
 
 _FINE_TUNED_FROM = {"voc_inception_v3": "inception_v3"}

@@ -14,11 +14,11 @@ from absl import flags
 from querax import distances, eight_bit
 from querax.answers import judge
 from querax.models import Model
-from querax_experiments.cases import batch_goal
-from querax_experiments.classifier import load_classifier, outputs_for
-from querax_experiments.images import read_image
-from querax_experiments.manifest import Job
-from querax_experiments.store import Part, RunFolder, parse_labels
+from querax_experiments.data.images import read_image
+from querax_experiments.runs.cases import batch_goal
+from querax_experiments.runs.classifier import load_classifier, outputs_for
+from querax_experiments.runs.manifest import Job
+from querax_experiments.runs.store import Part, RunFolder, parse_labels
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from absl import flags
 
-from querax_experiments import usage
-from querax_experiments.commands import attack
+from querax_experiments.commands import attack, usage
+from querax_experiments.data.text import read_lines
 from querax_experiments.papers import figures, measures
-from querax_experiments.text import read_lines
 
 _FOLDER = Path(__file__).with_name("flagfiles")
 

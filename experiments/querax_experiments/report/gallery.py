@@ -8,10 +8,10 @@ from jaxtyping import Float
 
 from querax.distances import Norm
 from querax.eight_bit import LEVELS
-from querax_experiments.classes import short_name
-from querax_experiments.images import to_png
+from querax_experiments.data.classes import short_name
+from querax_experiments.data.images import to_png
 from querax_experiments.report.outcomes import Outcome
-from querax_experiments.store import parse_labels
+from querax_experiments.runs.store import parse_labels
 
 Picture = Float[np.ndarray, "height width channels"]
 

@@ -10,8 +10,8 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from querax import History
-from querax_experiments.manifest import Job, Manifest
-from querax_experiments.store import Part, RunFolder
+from querax_experiments.runs.manifest import Job, Manifest
+from querax_experiments.runs.store import Part, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

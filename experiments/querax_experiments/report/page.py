@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jinja2
 import pandas as pd
 
-from querax_experiments.manifest import Manifest
 from querax_experiments.report.gallery import Example
 from querax_experiments.report.tables import describe_run
+from querax_experiments.runs.manifest import Manifest
 
 
 class Section(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from querax_experiments.manifest import Manifest
 from querax_experiments.report import statistics
 from querax_experiments.report.grid import Grid
 from querax_experiments.report.outcomes import Outcome, by_task
+from querax_experiments.runs.manifest import Manifest
 
 
 def describe_run(manifest: Manifest) -> str:

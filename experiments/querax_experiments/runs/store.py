@@ -12,8 +12,8 @@ import filelock
 import numpy as np
 import pandas as pd
 
-from querax_experiments import files
-from querax_experiments.manifest import Job, Manifest
+from querax_experiments.runs import files
+from querax_experiments.runs.manifest import Job, Manifest
 
 _MANIFEST, _LOCKS = "run.json", ".locks"
 # Space-separated labels, which pandas would read as numbers wherever there is only one.

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from absl import flags
 
-from querax_experiments.text import read_lines
+from querax_experiments.data.text import read_lines
 
 Number = TypeVar("Number", int, float)
 

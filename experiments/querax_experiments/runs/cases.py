@@ -12,8 +12,8 @@ import numpy as np
 import querax
 from querax.goals import PADDING
 from querax_experiments.catalog import parse_attack
-from querax_experiments.datasets import Dataset
-from querax_experiments.manifest import Job, Settings, Source
+from querax_experiments.data.datasets import Dataset
+from querax_experiments.runs.manifest import Job, Settings, Source
 
 
 class Case(NamedTuple):

@@ -9,8 +9,9 @@ import pytest
 import commands
 import toys
 from commands import attack, read_run
-from querax_experiments import cli, folders
-from querax_experiments.classes import Classes
+from querax_experiments import cli
+from querax_experiments.data import folders
+from querax_experiments.data.classes import Classes
 
 CLASSES = Classes(commands.CLASS_NAMES)
 RANKING = toys.ranking(toys.pictures(90))

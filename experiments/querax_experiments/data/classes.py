@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from querax_experiments.text import read_lines
+from querax_experiments.data.text import read_lines
 
 
 def read_class_names(text: str) -> tuple[str, ...]:

@@ -7,10 +7,10 @@ import os
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from querax_experiments import folders
-from querax_experiments.classes import Classes
-from querax_experiments.images import Pixels, Resize, read_image
-from querax_experiments.text import read_lines
+from querax_experiments.data import folders
+from querax_experiments.data.classes import Classes
+from querax_experiments.data.images import Pixels, Resize, read_image
+from querax_experiments.data.text import read_lines
 
 Labelled = dict[str, list[int]]  # Each image's true labels; none if the model is to label it.
 

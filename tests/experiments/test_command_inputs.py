@@ -7,10 +7,11 @@ from PIL import Image
 import commands
 import toys
 from commands import attack, read_run
-from querax_experiments import catalog, cli, folders
-from querax_experiments.classes import Classes, read_class_names
-from querax_experiments.classifier import load_classifier
-from querax_experiments.images import read_image
+from querax_experiments import catalog, cli
+from querax_experiments.data import folders
+from querax_experiments.data.classes import Classes, read_class_names
+from querax_experiments.data.images import read_image
+from querax_experiments.runs.classifier import load_classifier
 from querax_models import card
 
 PIXELS = np.round(toys.pictures(1, (6, 10, 3))[0] * 255).astype(np.uint8)

@@ -12,9 +12,10 @@ import commands
 import querax
 import querax_models
 import toys
-from querax_experiments import cli, datasets, usage
+from querax_experiments import cli
 from querax_experiments.catalog import parse_attack
-from querax_experiments.commands import attack
+from querax_experiments.commands import attack, usage
+from querax_experiments.data import datasets
 from querax_experiments.papers import definitions
 
 SHIPPED = definitions.shipped()

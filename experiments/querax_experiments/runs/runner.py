@@ -14,14 +14,14 @@ import querax
 from querax import eight_bit
 from querax.checks import Checks
 from querax.group import Group
-from querax_experiments import process
-from querax_experiments.cases import Case, job_cases, session_arguments
-from querax_experiments.classifier import describe, top_labels
-from querax_experiments.images import to_png
-from querax_experiments.manifest import Job, Manifest
-from querax_experiments.planning import Request
-from querax_experiments.signals import stop_requests
-from querax_experiments.store import Part, RunFolder, format_labels
+from querax_experiments.commands import process
+from querax_experiments.data.images import to_png
+from querax_experiments.runs.cases import Case, job_cases, session_arguments
+from querax_experiments.runs.classifier import describe, top_labels
+from querax_experiments.runs.manifest import Job, Manifest
+from querax_experiments.runs.planning import Request
+from querax_experiments.runs.signals import stop_requests
+from querax_experiments.runs.store import Part, RunFolder, format_labels
 
 _RESUME = "the same command resumes the run"
 

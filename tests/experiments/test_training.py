@@ -12,7 +12,8 @@ from PIL import Image
 
 import commands
 import querax_models
-from querax_experiments import cli, trainer
+from querax_experiments import cli
+from querax_experiments.runs import trainer
 from querax_models import registry, training
 from querax_models.resnet import ResNet
 

@@ -9,8 +9,8 @@ from PIL import Image
 import commands
 import querax_models
 import toys
-from querax_experiments import datasets
-from querax_experiments.classes import Classes
+from querax_experiments.data import datasets
+from querax_experiments.data.classes import Classes
 
 pytestmark = pytest.mark.slow
 

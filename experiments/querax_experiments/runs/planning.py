@@ -14,12 +14,12 @@ from tqdm import tqdm
 import querax
 from querax import inputs, memory
 from querax.checks import differ
-from querax_experiments import sampling
-from querax_experiments.cases import batch_goal, job_cases, session_arguments
 from querax_experiments.catalog import parse_attack
-from querax_experiments.classifier import Classifier, outputs_for, top_labels
-from querax_experiments.datasets import Dataset, Labelled
-from querax_experiments.manifest import Job, Manifest, Settings, Source, current_versions
+from querax_experiments.data.datasets import Dataset, Labelled
+from querax_experiments.runs import sampling
+from querax_experiments.runs.cases import batch_goal, job_cases, session_arguments
+from querax_experiments.runs.classifier import Classifier, outputs_for, top_labels
+from querax_experiments.runs.manifest import Job, Manifest, Settings, Source, current_versions
 
 # With a small --limit, targets and starts are still drawn from so many images.
 _SMALLEST_POOL = 64

@@ -5,7 +5,7 @@ import safetensors.numpy
 from matplotlib import cbook
 
 import querax_models
-from querax_experiments.images import read_image
+from querax_experiments.data.images import read_image
 from querax_models import winograd
 
 

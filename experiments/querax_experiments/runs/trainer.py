@@ -19,10 +19,10 @@ from tqdm import tqdm
 
 from querax.eight_bit import LEVELS
 from querax.models import as_model
-from querax_experiments import files
-from querax_experiments.classifier import top_labels
-from querax_experiments.datasets import Dataset, Labelled
-from querax_experiments.signals import stop_requests
+from querax_experiments.data.datasets import Dataset, Labelled
+from querax_experiments.runs import files
+from querax_experiments.runs.classifier import top_labels
+from querax_experiments.runs.signals import stop_requests
 from querax_models import card, training
 from querax_models.checkpoint import Checkpoint, read_tensors
 from querax_models.registry import build

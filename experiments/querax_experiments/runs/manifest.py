@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from querax.distances import Norm
-from querax_experiments.images import Resize
+from querax_experiments.data.images import Resize
 
 FORMAT_VERSION = 1
 

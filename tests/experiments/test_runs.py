@@ -14,7 +14,8 @@ from PIL import Image
 import commands
 import toys
 from commands import attack, attack_command, contents, read_run
-from querax_experiments import cli, files
+from querax_experiments import cli
+from querax_experiments.runs import files
 
 MODEL = "--model=commands:model"
 

@@ -7,8 +7,8 @@ import unicodedata
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
-from querax_experiments.classes import Classes
-from querax_experiments.text import read_lines
+from querax_experiments.data.classes import Classes
+from querax_experiments.data.text import read_lines
 
 _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),

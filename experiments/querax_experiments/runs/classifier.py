@@ -15,8 +15,8 @@ import querax_models
 from querax import HostModel
 from querax.checks import evaluate
 from querax.models import Model, as_model
-from querax_experiments.classes import Classes
-from querax_experiments.datasets import file_sha256
+from querax_experiments.data.classes import Classes
+from querax_experiments.data.datasets import file_sha256
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Int
 
-from querax_experiments.manifest import Settings
+from querax_experiments.runs.manifest import Settings
 
 
 class Sample:

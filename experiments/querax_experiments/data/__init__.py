@@ -1,0 +1,1 @@
+"""Images, labels and class names, as users keep them."""
