@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 import commands
@@ -56,6 +57,30 @@ def test_a_flagfile_names_real_models_data_and_attacks(name):
         assert run.table or run.figure
 
 
+def flags_of(path):
+    return {name: run.flag_values_dict() for name, run in definitions.read_runs(path).items()}
+
+
+@pytest.mark.parametrize("name", ["gsbak_figure11", "sparseevo_table3"])
+def test_what_show_prints_is_the_whole_experiment(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["experiment", name, "--show"]) == 0
+    shown, saved = capsys.readouterr().out, tmp_path / "saved.flags"
+    saved.write_text(shown)
+    assert "--flagfile" not in shown
+    assert definitions.title(saved) == definitions.title(SHIPPED[name])
+    assert flags_of(saved) == flags_of(SHIPPED[name])
+
+
+def test_ones_own_includes_start_at_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "seed.flags").write_text("--seed=7")
+    (mine := tmp_path / "elsewhere" / "mine.flags").parent.mkdir()
+    mine.write_text("--flagfile=seed.flags\n--flagfile=papers:gsbak_table7")
+    (run,) = definitions.read_runs(mine).values()
+    assert (run.seed, run.model, run.budget) == (7, "resnet50", 40000)
+
+
 def test_experiments_that_share_a_run_name_share_the_run():
     stored, versions = list(usage.new_flags(attack.define_flags)), collections.defaultdict(set)
     for path in SHIPPED.values():
@@ -76,24 +101,42 @@ def toy_flags(tmp_path_factory):
         )
         rows += [f"{index}.png,{label}" for label in ranking[index, [0, -1][: 1 + count % 2]]]
     (folder / "labels.csv").write_text("\n".join(rows))
-    model = "--model=test_experiments:wide_model", "--image_size=16", "--resize=squash"
+    model = f"--model={__name__}:wide_model", "--image_size=16", "--resize=squash"
     data = f"--images={folder}", f"--labels={folder / 'labels.csv'}"
     return [*model, *data, "--limit=2", "--budget=100", "--batch_size=2"]
 
 
-def test_a_flagfile_of_ones_own_gives_the_measures_of_its_rows(toy_flags, tmp_path):
+@pytest.fixture
+def drawn(monkeypatch):
+    """The figures that have been saved, by their files' names."""
+    figures, save = {}, Figure.savefig
+
+    def note_and_save(figure, path):
+        figures[path.name] = figure
+        save(figure, path)
+
+    monkeypatch.setattr(Figure, "savefig", note_and_save)
+    return figures
+
+
+def test_a_flagfile_of_ones_own_gives_the_measures_of_its_rows(toy_flags, drawn, tmp_path):
     lines = "# Mine.", "--attack=sparseevo", "--table=median,success", "--thresholds=0.02"
     lines += "--figure=distance_by_queries,gallery", "--run=one", "--run=two", "--seed=1"
     (tmp_path / "mine.flags").write_text("\r\n".join(lines), encoding="utf-8-sig")
     arguments = [str(tmp_path / "mine.flags"), f"--out={tmp_path}", *toy_flags, "--limit=5"]
     assert cli.main(["experiment", *arguments]) == 0
     table = pd.read_csv(tmp_path / "mine.csv").set_index(["panel", "measure"]).value
-    for run in ("one", "two"):
+    for run, axes in zip(("one", "two"), drawn["mine.png"].axes, strict=True):
         sparsity = commands.read_run(tmp_path / "runs" / run).distance.astype(float) / 256
+        assert (axes.get_title(), axes.get_ylabel()) == (run, "median sparsity")
+        assert axes.lines[0].get_xydata()[-1] == pytest.approx([100, sparsity.median()])
         assert table[run, "median sparsity"] == pytest.approx(sparsity.median())
         assert table[run, "success rate (%)"] == pytest.approx(100 * np.mean(sparsity <= 0.02))
-    assert Image.open(tmp_path / "mine.png").width > 500
-    assert Image.open(tmp_path / "mine-gallery.png").width > 500
+    pictures = [axes.images[0].get_array() for axes in drawn["mine-gallery.png"].axes]
+    assert len(pictures) == 2 * 3 * 3  # Runs, images, and the source, result and difference.
+    with np.load(min(tmp_path.glob("runs/one/*/*/images.npz"))) as stored:
+        np.testing.assert_allclose(pictures[0], stored["source"][0] / 255, atol=1e-6)
+        np.testing.assert_array_equal(pictures[1], stored["adversarial"][0])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +162,7 @@ def shared_out(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
-def test_a_flagfile_runs_at_toy_scale(name, toy_flags, shared_out):
+def test_a_flagfile_runs_at_toy_scale(name, toy_flags, drawn, shared_out):
     assert cli.main(["experiment", name, f"--out={shared_out}", *toy_flags]) == 0
     runs = definitions.read_runs(SHIPPED[name]).values()
     if panels := {run.panel for run in runs if run.table}:
@@ -128,6 +171,24 @@ def test_a_flagfile_runs_at_toy_scale(name, toy_flags, shared_out):
         assert (table.images > 0).all()
         assert table.value.notna().all()
         assert "\\begin{tabular}" in (shared_out / f"{name}.tex").read_text()
-    for kind in {kind for run in runs for kind in run.figure}:
-        picture = Image.open(shared_out / f"{name}{'-gallery' * (kind == 'gallery')}.png")
-        assert np.asarray(picture).std() > 10
+    if curved := {run.panel for run in runs if set(run.figure) - {"gallery"}}:
+        plots = drawn[f"{name}.png"].axes
+        assert {axes.get_title().partition(", within")[0] for axes in plots} == curved
+        for run in runs:
+            lines = [
+                line
+                for axes in plots
+                if axes.get_title().startswith(run.panel)
+                for line in axes.lines
+            ]
+            methods = {line.get_label().partition(", ")[0] for line in lines}
+            assert methods >= {re.sub(r":radius=\d+", "", text) for text in run.attack}
+        rates = [
+            line.get_ydata() for axes in plots if "%" in axes.get_ylabel() for line in axes.lines
+        ]
+        assert all(((rate >= 0) & (rate <= 100)).all() for rate in rates)
+    if shown := [run for run in runs if "gallery" in run.figure]:
+        captions = "\n".join(axes.get_title() for axes in drawn[f"{name}-gallery.png"].axes)
+        for run in shown:
+            assert run.panel in captions
+            assert all(f"K={k}" in captions for k in run.k or [1])

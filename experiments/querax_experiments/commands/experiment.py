@@ -5,24 +5,26 @@ flagfile of yours. Flags override the flagfile in every run, so --limit, --budge
 shrink an experiment, and --images and --model move it. Repeat the command to resume.
 """
 
-import collections
+import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import matplotlib
 import pandas as pd
 from absl import flags
+from matplotlib.figure import Figure
 
 import querax_models
+from querax_experiments.catalog import parse_attack
 from querax_experiments.commands import attack, usage
 from querax_experiments.data import datasets
-from querax_experiments.papers import definitions, figures, measures
-from querax_experiments.papers.series import Series
-from querax_experiments.report import curves, formats, outcomes
+from querax_experiments.papers import definitions, measures
+from querax_experiments.report import curves, formats, gallery
+from querax_experiments.report.outcomes import Outcome, by_task, read_runs
 from querax_experiments.runs.classifier import is_factory
 from querax_experiments.runs.store import RunFolder
 
-Shown = list[tuple[Series, flags.FlagValues]]  # Each with the flags of its run.
+Shown = list[tuple[Outcome, flags.FlagValues]]  # Each with the flags of its run.
 
 _OWN_FLAGS = ("runs", "show", "out")
 
@@ -40,7 +42,8 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         return 0
     path = definitions.find(arguments[0])
     if values.show:
-        print(path.read_text(encoding="utf-8-sig"), end="")
+        lines = usage.with_flagfiles([f"--flagfile={path}"], keep_comments=True)
+        print("\n".join(lines).replace("\n--run=", "\n\n--run="))
         return 0
     usage.require(values, arguments[1:], "out")
     given = [values[name] for name in values if values[name].present and name not in _OWN_FLAGS]
@@ -55,10 +58,12 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     for name, run in runs.items():
         print(f"Run {name}")
         attack.execute(run, folders[name], *shard)
-    shown = [(series, run) for name, run in runs.items() for series in _series(run, folders[name])]
-    title, stem = definitions.title(path), out / path.stem
-    if written := _write_tables(shown, title, stem) + _write_figures(shown, title, stem):
-        print("\nWrote", ", ".join(written))
+    shown = [(_as_asked(o, run), run) for n, run in runs.items() for o in read_runs([folders[n]])]
+    title = definitions.title(path)
+    files: dict[str, str | Figure] = {**_tables(title, shown), **_figures(title, shown)}
+    formats.write(out, {path.stem + ending: content for ending, content in files.items()})
+    if files:
+        print("\nWrote", ", ".join(f"{out / path.stem}{ending}" for ending in files))
     return 0
 
 
@@ -74,41 +79,45 @@ def _require_inputs(runs: Mapping[str, flags.FlagValues]) -> None:
             raise ValueError(f"the run {name}: {error}; --runs can leave it out") from error
 
 
-def _series(run: flags.FlagValues, folder: RunFolder) -> list[Series]:
-    model = Path(run.weights).stem if run.weights else run.model
-    grid = usage.numbers(run, "budgets", int), usage.numbers(run, "thresholds", float)
-    return [Series(run.panel, model, outcome, *grid) for outcome in outcomes.read_runs([folder])]
+def _as_asked(outcome: Outcome, run: flags.FlagValues) -> Outcome:
+    """Names a job, and says where to read it, as its run's flags ask."""
+    method, thresholds = outcome.job.attack, usage.numbers(run, "thresholds", float)
+    radius = outcome.job.attack_settings.get("radius")
+    if method.split(":")[0] == "square" and radius in thresholds:
+        # Square has a job for each threshold, and they make one method.
+        method, thresholds = re.sub(r":radius=[^:]*", "", method), [radius]
+    budgets = usage.numbers(run, "budgets", int) or [outcome.budget]
+    return dataclasses.replace(
+        outcome,
+        task=run.panel,
+        method=method,
+        model=Path(run.weights).stem if run.weights else run.model,
+        budgets=sorted({min(queries, outcome.budget) for queries in budgets}),
+        thresholds=thresholds,
+        unit=outcome.pixels if outcome.job.norm == "l0" else 1,
+        white_box=parse_attack(outcome.job.attack).needs_gradient,
+    )
 
 
-def _write_tables(shown: Shown, title: str, stem: Path) -> list[str]:
-    table = pd.DataFrame(row for series, run in shown for row in measures.rows(series, run.table))
+def _tables(title: str, shown: Shown) -> dict[str, str]:
+    """Prints the tables, and returns their files by the endings of their names."""
+    table = pd.DataFrame(row for outcome, run in shown for row in measures.rows(outcome, run.table))
     if table.empty:
-        return []
-    readable = measures.readable(table)
+        return {}
     print(f"\n{title} Intervals are 95%.")
-    for caption, wide in readable.items():
+    latex = []
+    for caption, wide in measures.readable(table):
         print(f"\n{caption}\n{formats.to_text(wide)}")
-    latex = (formats.to_latex(wide, f"{title} {caption}.") for caption, wide in readable.items())
-    texts = {f"{stem}.csv": formats.to_csv(table), f"{stem}.tex": "\n".join(latex)}
-    for file, text in texts.items():
-        Path(file).write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    return list(texts)
+        latex.append(formats.to_latex(wide, f"{title} {caption}."))
+    return {".csv": formats.to_csv(table), ".tex": "\n".join(latex)}
 
 
-def _write_figures(shown: Shown, title: str, stem: Path) -> list[str]:
-    by_name = collections.defaultdict[str, list[Series]](list)
-    for series, _ in shown:
-        by_name[series.panel].append(series)
-    kinds = {series.panel: run.figure for series, run in shown}
-    panels = [(panel, kinds[name]) for name, panel in by_name.items()]
-    written = []
-    with matplotlib.rc_context(curves.STYLE):
-        galleries = [panel for panel, its_kinds in panels if "gallery" in its_kinds]
-        drawn = {"": figures.draw_curves(panels), "-gallery": figures.draw_gallery(galleries)}
-        for ending, figure in drawn.items():
-            if figure is not None:
-                figure.suptitle(title)
-                for file in (f"{stem}{ending}.pdf", f"{stem}{ending}.png"):
-                    figure.savefig(file)
-                    written.append(file)
-    return written
+def _figures(title: str, shown: Shown) -> dict[str, Figure]:
+    """Returns the curves and the gallery by the endings of their files' names."""
+    kinds = {outcome.task: run.figure for outcome, run in shown}
+    panels = by_task([outcome for outcome, _ in shown])
+    plots = [plot for name in panels for plot in curves.plots_of(panels[name], kinds[name])]
+    galleries = [panels[name] for name in panels if "gallery" in kinds[name]]
+    drawn = {"": curves.draw(title, plots)} if plots else {}
+    drawn |= {"-gallery": gallery.draw(title, galleries)} if galleries else {}
+    return {f"{name}.{suffix}": drawn[name] for name in drawn for suffix in ("pdf", "png")}

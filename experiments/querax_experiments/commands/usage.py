@@ -1,5 +1,6 @@
 """What the commands share in reading their flags."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from absl import flags
 from querax_experiments.data.text import read_lines
 
 Number = TypeVar("Number", int, float)
+
+SHIPPED_FLAGFILES = Path(__file__).parents[1] / "papers" / "flagfiles"
 
 
 def new_flags(define: Callable[[flags.FlagValues], None]) -> flags.FlagValues:
@@ -31,27 +34,31 @@ def require(values: flags.FlagValues, stray: list[str], *names: str) -> None:
 def numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Number]) -> list[Number]:
     """Returns the positive numbers in a list flag."""
     items = getattr(values, name)
-    message = f"--{name} takes positive numbers, not {','.join(items)}"
-    try:
+    with contextlib.suppress(ValueError):
         parsed = [kind(item) for item in items]
-    except ValueError as error:
-        raise flags.Error(message) from error
-    if not all(0 < number < math.inf for number in parsed):
-        raise flags.Error(message)
-    return parsed
+        if all(0 < number < math.inf for number in parsed):
+            return parsed
+    raise flags.Error(f"--{name} takes positive numbers, not {','.join(items)}")
 
 
-def with_flagfiles(arguments: Iterable[str], open_files: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Expands flagfiles, which absl would read in the locale's encoding and with their BOM."""
+def with_flagfiles(
+    arguments: Iterable[str], keep_comments: bool = False, open_files: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """Expands flagfiles, which absl would read in the locale's encoding and with their BOM.
+
+    `papers:NAME` is one that comes with querax. Other paths start at the working directory.
+    """
     remaining = iter(arguments)
     for argument in remaining:
         flag, equals, name = argument.partition("=")
         if flag not in ("--flagfile", "-flagfile"):
             yield argument
             continue
-        path = Path(name if equals else next(remaining, ""))
+        name = name if equals else next(remaining, "")
+        shipped = name.removeprefix("papers:")
+        path = Path(name) if shipped == name else SHIPPED_FLAGFILES / f"{shipped}.flags"
         if path.resolve() in open_files:
             raise flags.Error(f"the flagfile {path} includes itself")
-        lines = (line.strip() for line in read_lines(path))
-        kept = (line for line in lines if line and not line.startswith(("#", "//")))
-        yield from with_flagfiles(kept, (*open_files, path.resolve()))
+        lines = filter(None, (line.strip() for line in read_lines(path)))
+        kept = (line for line in lines if keep_comments or not line.startswith(("#", "//")))
+        yield from with_flagfiles(kept, keep_comments, (*open_files, path.resolve()))

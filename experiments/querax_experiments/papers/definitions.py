@@ -12,9 +12,9 @@ from absl import flags
 
 from querax_experiments.commands import attack, usage
 from querax_experiments.data.text import read_lines
-from querax_experiments.papers import figures, measures
+from querax_experiments.papers import measures
 
-_FOLDER = Path(__file__).with_name("flagfiles")
+_FIGURES = ("success_by_queries", "distance_by_queries", "success_by_threshold", "gallery")
 
 
 def shipped() -> dict[str, Path]:
@@ -23,7 +23,7 @@ def shipped() -> dict[str, Path]:
     def order(path: Path) -> str:
         return re.sub(r"\d+", lambda number: number[0].zfill(2), path.stem)
 
-    return {path.stem: path for path in sorted(_FOLDER.glob("*.flags"), key=order)}
+    return {path.stem: path for path in sorted(usage.SHIPPED_FLAGFILES.glob("*.flags"), key=order)}
 
 
 def find(name: str) -> Path:
@@ -46,10 +46,8 @@ def define_flags(values: flags.FlagValues) -> None:
     listing("budgets", [], "The query counts to tabulate. The default is --budget.")
     listing("thresholds", [], "The L2 distances, or shares of the pixels, that count as success.")
     listing("table", "median", f"Any of {', '.join(measures.MEASURES)}.")
-    listing("figure", [], f"Any of {', '.join(figures.KINDS)}.")
-    flags.DEFINE_string(
-        "panel", None, "Runs that share this are shown together.", flag_values=values
-    )
+    listing("figure", [], f"Any of {', '.join(_FIGURES)}.")
+    flags.DEFINE_string("panel", None, "Runs that share it are shown together.", flag_values=values)
 
 
 def read_runs(path: Path, overrides: Sequence[str] = ()) -> dict[str, flags.FlagValues]:
@@ -80,10 +78,10 @@ def _parse(name: str, arguments: list[str]) -> flags.FlagValues:
     values["weights"].value, values["panel"].value = values.weights or None, values.panel or name
     attack.sweep(values)
     usage.numbers(values, "budgets", int)
-    for flag, known in (("table", measures.MEASURES), ("figure", figures.KINDS)):
+    for flag, known in (("table", measures.MEASURES), ("figure", _FIGURES)):
         if unknown := set(getattr(values, flag)) - set(known):
             raise flags.Error(f"--{flag} takes any of {', '.join(known)}, not {min(unknown)}")
-    wanted = {*values.table, *values.figure} & {"success", "accuracy", "success_by_queries"}
+    wanted = {*values.table, *values.figure} & {*measures.RATES, "success_by_queries"}
     if not usage.numbers(values, "thresholds", float) and wanted:
         raise flags.Error(f"{min(wanted)} needs --thresholds")
     return values

@@ -1,119 +1,70 @@
 """The measures in the papers' tables, each with its 95% interval."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from querax_experiments.papers.series import Series
-from querax_experiments.report import statistics
-from querax_experiments.report.tables import format_number
+from querax_experiments.report import curves, tables
+from querax_experiments.report.outcomes import Outcome
+from querax_experiments.report.statistics import Distances, Estimate, mean, median, percent
+
+RATES = ("success", "accuracy")
+MEASURES = (*RATES, "median", "mean", "iterate_mean", "first_boundary")
 
 
-class Cell(NamedTuple):
-    measure: str
-    threshold: float  # NaN for a measure without one.
-    queries: int
-    value: float
-    low: float
-    high: float
+def rows(outcome: Outcome, measures: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yields a row for each measure, threshold and budget."""
+    names = {"panel": outcome.task, "model": outcome.model, "k": outcome.job.k}
+    names |= {"attack": outcome.method, "images": outcome.attacked.sum()}
+    for measure in measures:
+        thresholds = outcome.thresholds if measure in RATES else [math.nan]
+        budgets = [outcome.budget] if measure == "first_boundary" else outcome.budgets
+        for threshold, queries in itertools.product(thresholds, budgets):
+            for name, estimate in _estimates(measure, outcome, queries, threshold):
+                place = {"measure": name, "threshold": threshold, "queries": queries}
+                yield names | place | estimate._asdict()
 
 
-def _success(series: Series) -> Iterator[Cell]:
-    for limit in series.thresholds:
-        for queries in series.budgets:
-            rate = statistics.success_rate(series.at(queries), limit)
-            percent = (100 * share for share in (rate.rate, rate.rate_low, rate.rate_high))
-            yield Cell("success rate (%)", limit, queries, *percent)
-
-
-def _accuracy(series: Series) -> Iterator[Cell]:
-    """An image that met the goal before any change counts as an error."""
-    already = np.zeros((~series.outcome.attacked).sum())
-    for limit in series.thresholds:
-        for queries in series.budgets:
-            rate = statistics.success_rate(np.append(series.at(queries), already), limit)
-            percent = (100 - 100 * share for share in (rate.rate, rate.rate_high, rate.rate_low))
-            yield Cell("accuracy (%)", limit, queries, *percent)
-
-
-def _median_cell(name: str, queries: int, values: np.ndarray) -> Cell:
-    middle = statistics.median(values)
-    interval = middle.median_low, middle.median_high
-    return Cell(f"median {name}", math.nan, queries, middle.median, *interval)
-
-
-def _mean_cell(name: str, queries: int, values: np.ndarray) -> Cell:
-    interval = statistics.mean_interval(values)
-    return Cell(f"mean {name}", math.nan, queries, statistics.mean(values), *interval)
-
-
-def _median(series: Series) -> Iterator[Cell]:
-    return (_median_cell(series.distance_name, q, series.at(q)) for q in series.budgets)
-
-
-def _mean(series: Series) -> Iterator[Cell]:
-    return (_mean_cell(series.distance_name, q, series.at(q)) for q in series.budgets)
-
-
-def _diagnostic(series: Series, name: str) -> np.ndarray | None:
-    """Returns a column of the attack's own, with inf for its -1, if it has that column."""
-    if name not in series.outcome.rows:
-        return None
-    values = series.outcome.rows[name].to_numpy(float)[series.outcome.attacked]
-    return np.where(values < 0, np.inf, values)
-
-
-def _iterate_mean(series: Series) -> Iterator[Cell]:
-    """Reads L0-HSJA's current iterate where it is noted, and else the best result."""
-    for queries in series.budgets:
-        is_last = queries == series.outcome.budget
-        pixels = _diagnostic(series, "iterate_pixels" + f"_at_{queries}" * (not is_last))
-        values = series.at(queries) if pixels is None else series.scaled(pixels)
-        yield _mean_cell(f"{series.distance_name} of the iterate", queries, values)
-
-
-def _first_boundary(series: Series) -> Iterator[Cell]:
-    for column in ("distance", "queries"):
-        if (values := _diagnostic(series, f"first_boundary_{column}")) is not None:
-            for cell in (_median_cell, _mean_cell):
-                yield cell(f"{column} to the boundary", series.outcome.budget, values)
-
-
-MEASURES: dict[str, Callable[[Series], Iterator[Cell]]] = {
-    "success": _success,
-    "accuracy": _accuracy,
-    "median": _median,
-    "mean": _mean,
-    "iterate_mean": _iterate_mean,
-    "first_boundary": _first_boundary,
-}
-
-
-def rows(series: Series, measures: Sequence[str]) -> list[dict[str, Any]]:
-    """Returns a row for each measure, threshold and budget."""
-    names = {
-        "panel": series.panel,
-        "model": series.model,
-        "k": series.outcome.job.k,
-        "attack": series.attack,
-        "images": int(series.outcome.attacked.sum()),
-    }
-    return [names | cell._asdict() for measure in measures for cell in MEASURES[measure](series)]
-
-
-def readable(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Returns a table for each panel and measure, with budgets across, by its caption."""
-    value, low, high = (table[name].map(format_number) for name in ("value", "low", "high"))
-    table = table.assign(cell=value + " [" + low + ", " + high + "]")
-    tables = {}
+def readable(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yields a caption and a table for each panel and measure, with the budgets across."""
+    table = table.assign(cell=tables.fill("{value} [{low}, {high}]", table))
     for (panel, measure), cells in table.groupby(["panel", "measure"], sort=False):
-        limits = ["threshold"] * bool(cells.threshold.notna().all())
-        cells = cells.sort_values(["model", "k", *limits], kind="stable")
-        index = ["model", "k", *limits, "attack", "images"]
-        wide = cells.pivot_table("cell", index, "queries", aggfunc="first", sort=False)
-        wide = wide.sort_index(axis=1).rename(columns=lambda queries: f"{queries:,} queries")
-        tables[f"{panel}: {measure}"] = wide.fillna("-").rename_axis(columns=None).reset_index()
-    return tables
+        order = ["model", "k"] + ["threshold"] * bool(cells.threshold.notna().all())
+        cells = cells.sort_values(order, kind="stable")
+        wide = tables.widen(cells, [*order, "attack", "images"], "queries", "{:,} queries")
+        yield f"{panel}: {measure}", wide
+
+
+def _estimates(
+    measure: str, outcome: Outcome, queries: int, threshold: float
+) -> Iterator[tuple[str, Estimate]]:
+    distances, name = outcome.distances_at(queries), curves.distance_name(outcome)
+    match measure:
+        case "success":
+            yield "success rate (%)", percent(outcome.fooled(queries, threshold))
+        case "accuracy":
+            yield "accuracy (%)", percent(outcome.withstood(queries, threshold))
+        case "median":
+            yield f"median {name}", median(distances)
+        case "mean":
+            yield f"mean {name}", mean(distances)
+        case "iterate_mean":  # L0-HSJA's current iterate where it is noted, or the best result.
+            column = "iterate_pixels" + f"_at_{queries}" * (queries < outcome.budget)
+            if column in outcome.rows:
+                distances = _diagnostic(outcome, column) / outcome.unit
+            yield f"mean {name} of the iterate", mean(distances)
+        case "first_boundary" if "first_boundary_queries" in outcome.rows:
+            for quantity in ("distance", "queries"):
+                values = _diagnostic(outcome, f"first_boundary_{quantity}")
+                yield f"median {quantity} to the boundary", median(values)
+                yield f"mean {quantity} to the boundary", mean(values)
+
+
+def _diagnostic(outcome: Outcome, column: str) -> Distances:
+    """Returns a column of the attack's own, with inf for its -1."""
+    values = outcome.rows[column].to_numpy(float)[outcome.attacked]
+    return np.where(values < 0, np.inf, values)

@@ -1,16 +1,19 @@
-"""Draws one task's curves."""
+"""Plots distance and success against queries, and success against the threshold."""
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from querax_experiments.report import statistics
-from querax_experiments.report.outcomes import Outcome
+from querax_experiments.report.outcomes import Group, Outcome
+from querax_experiments.report.statistics import Estimate, percent, quartiles
 
 STYLE: dict[Any, Any] = {
     "axes.grid": True,
@@ -29,46 +32,90 @@ STYLE: dict[Any, Any] = {
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DISTANCE_NAMES = {"l2": "L2 distance", "l0": "changed pixels"}
 
-DASHES = ("-", "--", "-.", ":")
-POINTS = 120
+_DASHES = ("-", "--", "-.", ":")
+_POINTS = 120
+_COLUMNS = 4
+_RATE_AXIS = {"ylabel": "success rate (%)", "ylim": (-2, 102)}
+
+Plot = Callable[[Axes], None]
 
 
-def draw(group: Sequence[Outcome], threshold: float) -> Figure:
-    """Plots distance and success rate against queries, and success rate against threshold."""
-    figure = Figure(figsize=(10.5, 3.4))
-    by_queries, rate_by_queries, rate_by_threshold = figure.subplots(1, 3)
-    shared_budget = min(outcome.budget for outcome in group)
-    reached = np.concatenate([outcome.distances_at(shared_budget) for outcome in group])
-    reached = np.append(reached[np.isfinite(reached) & (reached > 0)], threshold)
-    thresholds = np.geomspace(reached.min() / 1.5, reached.max() * 1.5, POINTS)
-
-    lines = []
-    styles = zip(itertools.cycle(COLOURS), itertools.cycle(DASHES))
-    for outcome, (colour, dashes) in zip(group, styles, strict=False):
-        style = {"color": colour, "linestyle": dashes}
-        queries = np.unique(np.linspace(0, outcome.budget, POINTS + 1).astype(int))
-        distances = [outcome.distances_at(count) for count in queries]
-        lines.append(plot_medians(by_queries, queries, distances, style))
-        plot_rates(rate_by_queries, queries, [(d, threshold) for d in distances], style)
-        last = outcome.distances_at(shared_budget)
-        plot_rates(rate_by_threshold, thresholds, [(last, t) for t in thresholds], style)
-
-    name = DISTANCE_NAMES[group[0].job.norm]
-    by_queries.set(title="Median distance and quartiles", xlabel="queries", ylabel=name)
-    rate_by_queries.set(title=f"Success within {threshold:g}, and 95% interval", xlabel="queries")
-    rate_by_threshold.set(
-        title=f"Success at {shared_budget:,} queries", xlabel=f"threshold: {name}"
-    )
-    rate_by_threshold.set(xscale="log", xlim=(thresholds[0], thresholds[-1]))
-    label_plainly(rate_by_threshold.xaxis)
-    if any(np.isfinite(line.get_ydata()).any() for line in lines):
-        by_queries.set_yscale("log")
-        label_plainly(by_queries.yaxis)
-    by_queries.set_xlim(rate_by_queries.get_xlim())
-    labels = [f"{outcome.method} (n = {outcome.attacked.sum()})" for outcome in group]
-    figure.legend(lines, labels, loc="outside lower center", ncols=min(len(lines), 4))
-    figure.suptitle(group[0].task)
+@matplotlib.rc_context(STYLE)
+def draw(title: str, plots: Sequence[Plot]) -> Figure:
+    """Draws plots in a grid, with one legend below them if all have the same lines."""
+    rows = -(-len(plots) // _COLUMNS)
+    columns = -(-len(plots) // rows)
+    figure = Figure(figsize=(max(3.8 * columns, 7), 3.4 * rows + 0.3))
+    figure.suptitle(title)
+    for index, plot in enumerate(plots, start=1):
+        plot(figure.add_subplot(rows, columns, index))
+    legends = [axes.get_legend_handles_labels() for axes in figure.axes]
+    if all(labels == legends[0][1] for _, labels in legends):
+        figure.legend(*legends[0], loc="outside lower center", ncols=min(columns, 3))
+    else:
+        for axes in figure.axes:
+            axes.legend(fontsize=7)
     return figure
+
+
+def overview(group: Group) -> Figure:
+    """Draws each kind of plot once: at the middle threshold, and at a budget that all reach."""
+    threshold = group[0].thresholds[len(group[0].thresholds) // 2]
+    budget = min(outcome.budget for outcome in group)
+    at_budget = [dataclasses.replace(outcome, budgets=[budget]) for outcome in group]
+    plots: list[Plot] = [
+        partial(distance_by_queries, "Median distance and quartiles", group),
+        partial(success_by_queries, "Success and its 95% interval", group, threshold),
+        partial(success_by_threshold, f"Success at {budget:,} queries", at_budget, log=True),
+    ]
+    return draw(group[0].task, plots)
+
+
+def plots_of(group: Group, kinds: Sequence[str]) -> Iterator[Plot]:
+    """Yields the plots of these kinds. Success against queries has one for each threshold."""
+    for kind in kinds:
+        if kind == "distance_by_queries":
+            yield partial(distance_by_queries, group[0].task, group)
+        elif kind == "success_by_threshold":
+            yield partial(success_by_threshold, group[0].task, group)
+        elif kind == "success_by_queries":
+            for limit in sorted({limit for outcome in group for limit in outcome.thresholds}):
+                yield partial(success_by_queries, group[0].task, group, limit)
+
+
+def distance_by_queries(title: str, group: Group, axes: Axes) -> None:
+    _along_queries(axes, group, lambda o, queries: quartiles(o.distances_at(queries)))
+    if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+        axes.set_yscale("log")
+        label_plainly(axes.yaxis)
+    axes.set(title=title, ylabel=f"median {distance_name(group[0])}")
+
+
+def success_by_queries(title: str, group: Group, threshold: float, axes: Axes) -> None:
+    group = [outcome for outcome in group if threshold in outcome.thresholds]
+    _along_queries(axes, group, lambda o, queries: percent(o.fooled(queries, threshold)))
+    axes.set(title=f"{title}, within {threshold:g}", **_RATE_AXIS)
+
+
+def success_by_threshold(title: str, group: Group, axes: Axes, log: bool = False) -> None:
+    """Draws a line for each budget. A linear axis ends at the largest of the thresholds."""
+    lines = [(outcome, queries) for outcome in group for queries in outcome.budgets]
+    asked = [threshold for outcome in group for threshold in outcome.thresholds]
+    reached = [d for o, queries in lines for d in o.distances_at(queries) if 0 < d < np.inf]
+    if log:
+        limits = np.geomspace(min(asked + reached) / 1.5, max(asked + reached) * 1.5, _POINTS)
+        axes.set(xscale="log", xlim=(limits[0], limits[-1]))
+        label_plainly(axes.xaxis)
+    else:
+        limits = np.linspace(0, max(asked or reached, default=1), _POINTS)
+    notes = [(outcome, "" if outcome.white_box else f"{q:,} queries") for outcome, q in lines]
+    for (outcome, queries), style in zip(lines, _styles(notes), strict=True):
+        _band(axes, limits, [percent(outcome.fooled(queries, limit)) for limit in limits], style)
+    axes.set(title=title, xlabel=f"threshold: {distance_name(group[0])}", **_RATE_AXIS)
+
+
+def distance_name(outcome: Outcome) -> str:
+    return DISTANCE_NAMES[outcome.job.norm] if outcome.unit == 1 else "sparsity"
 
 
 def label_plainly(axis: Any) -> None:
@@ -80,24 +127,33 @@ def label_plainly(axis: Any) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def plot_medians(
-    axes: Axes, x: np.ndarray, distances: list[np.ndarray], style: dict[str, Any]
-) -> Any:
-    medians = map(statistics.median, distances)
-    bands = [(m.median, m.first_quartile, m.third_quartile) for m in medians]
-    return _plot_band(axes, x, np.array(bands), style)
+def _along_queries(axes: Axes, group: Group, measure: Callable[[Outcome, int], Estimate]) -> None:
+    largest = max((o.budget for o in group if not o.white_box), default=group[0].budget)
+    for outcome, style in zip(group, _styles([(o, "") for o in group]), strict=True):
+        if outcome.white_box:
+            _band(axes, [0, largest], [measure(outcome, outcome.budget)] * 2, style)
+        else:
+            queries = np.unique(np.linspace(0, outcome.budget, _POINTS + 1).astype(int))
+            _band(axes, queries, [measure(outcome, count) for count in queries], style)
+    axes.set(xlabel="queries", xlim=(0, max(largest, 1)))
 
 
-def plot_rates(
-    axes: Axes, x: np.ndarray, cases: list[tuple[np.ndarray, float]], style: dict[str, Any]
-) -> None:
-    rates = itertools.starmap(statistics.success_rate, cases)
-    _plot_band(axes, x, 100 * np.array([(r.rate, r.rate_low, r.rate_high) for r in rates]), style)
-    axes.set(ylabel="success rate (%)", ylim=(-2, 102))
+def _styles(lines: Sequence[tuple[Outcome, str]]) -> Iterator[dict[str, Any]]:
+    """Gives each attack a colour. Dashes show how else the lines differ: by model, K or note."""
+    facts = [(outcome.model, f"K={outcome.job.k}", note) for outcome, note in lines]
+    varying = [len(set(column)) > 1 for column in zip(*facts, strict=True)]
+    variants = [", ".join(filter(None, itertools.compress(row, varying))) for row in facts]
+    methods = [outcome.method for outcome, _ in lines]
+    patterns = variants if any(varying) else methods
+    colours = dict(zip(dict.fromkeys(methods), itertools.cycle(COLOURS)))
+    dashes = dict(zip(dict.fromkeys(patterns), itertools.cycle(_DASHES)))
+    for (outcome, _), variant, pattern in zip(lines, variants, patterns, strict=True):
+        label = ", ".join(filter(None, [outcome.method, variant, f"n = {outcome.attacked.sum()}"]))
+        yield {"color": colours[outcome.method], "linestyle": dashes[pattern], "label": label}
 
 
-def _plot_band(axes: Axes, x: np.ndarray, rows: np.ndarray, style: dict[str, Any]) -> Any:
-    """Draws a line between two edges. Infinite values leave gaps."""
-    middle, low, high = np.where(np.isfinite(rows), rows, np.nan).T
+def _band(axes: Axes, x: Any, y: Sequence[Estimate], style: dict[str, Any]) -> None:
+    """Draws a line within its range. Infinite values leave gaps."""
+    value, low, high = np.where(np.isfinite(y), y, np.nan).T
     axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-    return axes.plot(x, middle, **style)[0]
+    axes.plot(x, value, **style)

@@ -1,8 +1,17 @@
-"""Writes tables for terminals, spreadsheets and LaTeX, so that users' text stays text."""
+"""Writes tables and figures, so that users' text stays text."""
 
+import base64
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import jinja2
+import matplotlib
 import pandas as pd
+from matplotlib.figure import Figure
+
+from querax_experiments.data.images import to_png
+from querax_experiments.report.curves import STYLE
 
 _LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -39,14 +48,24 @@ def to_latex(table: pd.DataFrame, caption: str) -> str:
     def escape(cell: Any) -> str:
         return str(cell).translate(_LATEX_ESCAPES)
 
-    return (
-        table.map(escape)
-        .rename(columns=escape)
-        .to_latex(
-            index=False,
-            escape=False,
-            caption=escape(caption),
-            column_format="l" + "r" * (len(table.columns) - 1),
-        )
-        .replace("\\begin{tabular}", "\\centering\\footnotesize\n\\begin{tabular}")
-    )
+    escaped = table.map(escape).rename(columns=escape)
+    alignment = "l" + "r" * (len(table.columns) - 1)
+    latex = escaped.to_latex(index=False, caption=escape(caption), column_format=alignment)
+    return latex.replace("\\begin{tabular}", "\\centering\\footnotesize\n\\begin{tabular}")
+
+
+def to_html(**content: Any) -> str:
+    """Fills in `page.html`. The page holds its pictures, so it needs no other file."""
+    text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined)
+    return page.render(to_png=to_png, base64=base64.b64encode, **content)
+
+
+@matplotlib.rc_context(STYLE)
+def write(folder: Path, files: Mapping[str, str | Figure]) -> None:
+    """Writes files by their names. A figure's format is that of its name's ending."""
+    for name, content in files.items():
+        if isinstance(content, Figure):
+            content.savefig(folder / name)
+        else:
+            (folder / name).write_text(content, "utf-8", errors="backslashreplace", newline="")

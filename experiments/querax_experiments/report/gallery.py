@@ -1,43 +1,47 @@
 """Chooses examples, and makes their changes visible."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import matplotlib
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
+from matplotlib.figure import Figure
 
-from querax.distances import Norm
 from querax.eight_bit import LEVELS
 from querax_experiments.data.classes import short_name
-from querax_experiments.data.images import to_png
-from querax_experiments.report.outcomes import Outcome
+from querax_experiments.report.curves import DISTANCE_NAMES, STYLE
+from querax_experiments.report.outcomes import Group, Outcome
 from querax_experiments.runs.store import parse_labels
 
 Picture = Float[np.ndarray, "height width channels"]
 
 _SHOWN_LABELS = 3
+_DRAWN_IMAGES = 3
 
 
 class Example(NamedTuple):
-    """One success. The three pictures are PNG files."""
+    """One image's pictures and captions."""
 
     name: str
     distance: str
-    source: bytes
-    result: bytes
-    difference: bytes
+    source: Picture
+    result: Picture
+    difference: Picture
     difference_caption: str
     labels_before: list[str]
     labels_after: list[str]
 
 
-def describe_distance(norm: Norm, distance: float) -> str:
-    if norm == "l2":
-        return f"L2 distance {distance:.3g}"
-    return f"{distance:,.0f} pixel{'s' * bool(distance != 1)} changed"
+def describe_distance(norm: str, distance: float) -> str:
+    if norm == "l0":
+        return f"{distance:,.0f} pixel{'s' * bool(distance != 1)} changed"
+    return f"{DISTANCE_NAMES[norm]} {distance:.3g}"
 
 
-def magnified_difference(norm: Norm, source: Picture, image: Picture) -> tuple[Picture, str]:
+def magnified_difference(norm: str, source: Picture, image: Picture) -> tuple[Picture, str]:
     """Returns a picture of the change, and its caption."""
     change = image - source
     if norm == "l0":
@@ -52,33 +56,61 @@ def magnified_difference(norm: Norm, source: Picture, image: Picture) -> tuple[P
     return np.clip(0.5 + gain * change, 0, 1), f"difference, magnified {gain:,g} times"
 
 
-def examples(outcome: Outcome, count: int) -> Iterator[Example]:
-    """Yields successes at evenly spaced ranks of distance, so that they are typical."""
+def typical_examples(outcome: Outcome, count: int) -> list[Example]:
+    """Returns successes at evenly spaced ranks of distance."""
     successes = outcome.rows[outcome.rows.found & outcome.attacked].sort_values("distance")
     count = min(count, len(successes))
     ranks = [(2 * index + 1) * len(successes) // (2 * count) for index in range(count)]
-    for row in successes.iloc[ranks].itertuples():
-        yield example(outcome, row)
+    return _examples(outcome, successes.iloc[ranks])
 
 
-def example(outcome: Outcome, row: Any) -> Example:
-    """Returns the pictures and captions for one of `outcome.rows.itertuples()`."""
+@matplotlib.rc_context(STYLE)
+def draw(title: str, groups: Sequence[Group]) -> Figure:
+    """Draws a strip for each of a group's first images."""
+    strips = [strip for group in groups for strip in _strips(group)]
+    width = max(map(len, strips))
+    figure = Figure(figsize=(max(1.7 * width, 7), 2.3 * len(strips) + 0.3))
+    figure.suptitle(title)
+    for row, strip in enumerate(strips):
+        for place, (picture, *lines) in enumerate(strip, start=row * width + 1):
+            axes = figure.add_subplot(len(strips), width, place)
+            axes.imshow(picture, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axes.set_title("\n".join(textwrap.fill(line, 32) for line in lines), fontsize=7)
+            axes.set_axis_off()
+    return figure
+
+
+def _strips(group: Group) -> Iterator[list[tuple[Picture, str, str]]]:
+    """Yields a source, and then each job's result and difference, with two lines of caption."""
+    for examples in zip(*(_examples(o, o.rows.head(_DRAWN_IMAGES)) for o in group), strict=False):
+        strip = [(examples[0].source, group[0].task, ", ".join(examples[0].labels_before))]
+        for outcome, shown in zip(group, examples, strict=True):
+            facts = f"{outcome.method}, K={outcome.job.k}, {outcome.budget:,} queries"
+            strip.append((shown.result, facts, ", ".join(shown.labels_after)))
+            strip.append((shown.difference, shown.distance, shown.difference_caption))
+        yield strip
+
+
+def _examples(outcome: Outcome, rows: pd.DataFrame) -> list[Example]:
+    """Returns an example for each of these rows. Each batch's large file is read only once."""
 
     def names(cell: str) -> list[str]:
         labels = parse_labels(cell)[: max(outcome.job.k, _SHOWN_LABELS)]
         return [short_name(outcome.manifest.settings.class_names, label) for label in labels]
 
-    batch, index = row.Index
-    images = outcome.parts[batch].images()
-    source, result = LEVELS[images["source"][index]], images["adversarial"][index]
-    difference, caption = magnified_difference(outcome.job.norm, source, result)
-    return Example(
-        name=row.image.removeprefix("./"),
-        distance=describe_distance(outcome.job.norm, row.distance) if row.found else "not fooled",
-        source=to_png(source),
-        result=to_png(result),
-        difference=to_png(difference),
-        difference_caption=caption,
-        labels_before=names(row.top_before),
-        labels_after=names(row.top_after),
-    )
+    norm, examples = outcome.job.norm, {}
+    for batch, its_rows in rows.groupby(level=0):
+        images = outcome.parts[batch].images()
+        for (_, index), row in its_rows.iterrows():
+            # A view would keep the whole batch in memory.
+            source, result = LEVELS[images["source"][index]], images["adversarial"][index].copy()
+            examples[batch, index] = Example(
+                row.image.removeprefix("./"),
+                describe_distance(norm, row.distance) if row.found else "not fooled",
+                source,
+                result,
+                *magnified_difference(norm, source, result),
+                names(row.top_before),
+                names(row.top_after),
+            )
+    return [examples[place] for place in rows.index]

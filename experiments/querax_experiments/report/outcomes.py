@@ -3,59 +3,79 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
 
 from querax import History
+from querax_experiments.report.statistics import Distances, Marks
 from querax_experiments.runs.manifest import Job, Manifest
 from querax_experiments.runs.store import Part, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """The finished images of one job.
+    """The finished images of one job: a line in a table or figure.
 
     Attributes:
         run: The name of its run.
+        task: What jobs must share to be compared in one table or plot.
         method: A name that sets it apart from the other jobs of its task.
+        model: What to call its model.
         manifest: Its run.
         job: The job.
         parts: Its finished batches.
         rows: Their rows, indexed by batch and by row within the batch.
         history: Their histories, by position in `rows`.
+        budgets: The query counts at which tables read it.
+        thresholds: The distances within which a result is a success.
+        unit: What its distances are divided by. `pixels` turns changed pixels into a sparsity.
+        white_box: Whether curves show its final result as a level line.
     """
 
     run: str
+    task: str
     method: str
+    model: str
     manifest: Manifest
     job: Job
     parts: list[Part]
     rows: pd.DataFrame
     history: History
-
-    @property
-    def task(self) -> str:
-        """What jobs must share to be compared in one table."""
-        job, settings = self.job, self.manifest.settings
-        goal = job.goal + " from the top K" * (settings.source_set == "top_k")
-        if job.goal == "targeted" and settings.target_choice != "image":
-            goal += f" at {settings.target_choice} classes"
-        return f"{settings.model}, {goal}, K={job.k}, {job.norm.upper()}"
+    budgets: Sequence[int] = ()
+    thresholds: Sequence[float] = ()
+    unit: int = 1
+    white_box: bool = False
 
     @property
     def budget(self) -> int:
         return self.manifest.settings.budget
 
     @property
-    def attacked(self) -> Bool[np.ndarray, " images"]:
+    def pixels(self) -> int:
+        return math.prod(self.manifest.settings.image_size)
+
+    @property
+    def attacked(self) -> Marks:
         """The images that did not meet the goal already. Every statistic is over these."""
         return (self.rows.status != "already_adversarial").to_numpy()
 
-    def distances_at(self, queries: int) -> Float[np.ndarray, " attacked"]:
-        return self.history.distance_at(queries, len(self.rows))[self.attacked]
+    def distances_at(self, queries: int) -> Distances:
+        return self.history.distance_at(queries, len(self.rows))[self.attacked] / self.unit
+
+    def fooled(self, queries: int, threshold: float = math.inf) -> Marks:
+        distances = self.distances_at(queries)
+        # Distances are float32, in which 0.1 lies above the float64 0.1.
+        return np.isfinite(distances) & (distances <= np.float32(threshold))
+
+    def withstood(self, queries: int, threshold: float) -> Marks:
+        """For accuracy under attack, where an image that met the goal already is an error."""
+        return np.pad(~self.fooled(queries, threshold), (0, np.sum(~self.attacked)))
+
+
+Group = Sequence[Outcome]  # The jobs of one task.
 
 
 def read_runs(folders: Sequence[RunFolder]) -> list[Outcome]:
@@ -93,20 +113,19 @@ def _each_shard_once(job: Job, folders: Sequence[RunFolder]) -> list[Part]:
 
 
 def _read_job(run: str, manifest: Manifest, job: Job, parts: list[Part]) -> Outcome:
-    tables, histories, first_row = [], [], 0
-    for part in parts:
-        rows, history = part.rows(), part.history()
-        columns = history.row, history.queries, history.distance
-        histories.append(History(*(column.to_numpy() for column in columns)).after(first_row))
-        tables.append(rows)
-        first_row += len(rows)
-    rows = pd.concat(tables, keys=range(len(parts)))
-    method = job.attack + ", 8-bit" * manifest.settings.quantize
-    return Outcome(run, method, manifest, job, parts, rows, History.join(histories))
+    tables, histories, settings = [part.rows() for part in parts], [], manifest.settings
+    for part, first_row in zip(parts, np.cumsum([0, *map(len, tables[:-1])]), strict=True):
+        entries = part.history()
+        histories.append(History(entries.row + first_row, entries.queries, entries.distance))
+    rows, history = pd.concat(tables, keys=range(len(parts))), History.join(histories)
+    goal = job.goal + " from the top K" * (settings.source_set == "top_k")
+    if job.goal == "targeted" and settings.target_choice != "image":
+        goal += f" at {settings.target_choice} classes"
+    task = f"{settings.model}, {goal}, K={job.k}, {job.norm.upper()}"
+    method = job.attack + ", 8-bit" * settings.quantize
+    return Outcome(run, task, method, settings.model, manifest, job, parts, rows, history)
 
 
 def by_task(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
-    groups = collections.defaultdict(list)
-    for outcome in outcomes:
-        groups[outcome.task].append(outcome)
-    return groups
+    tasks = dict.fromkeys(outcome.task for outcome in outcomes)
+    return {task: [outcome for outcome in outcomes if outcome.task == task] for task in tasks}

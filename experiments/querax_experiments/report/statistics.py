@@ -5,73 +5,63 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.stats
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 Distances = Float[np.ndarray, " images"]
+Marks = Bool[np.ndarray, " images"]
 
 
-class Rate(NamedTuple):
-    """A share of successes, with Wilson's interval."""
+class Estimate(NamedTuple):
+    """A value and a range around it. Without images, all three are NaN."""
 
-    successes: int
-    images: int
-    rate: float
-    rate_low: float
-    rate_high: float
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
 
-
-class Median(NamedTuple):
-    """A median with its interval, and the quartiles."""
-
-    found: int
-    images: int
-    median: float
-    median_low: float
-    median_high: float
-    first_quartile: float
-    third_quartile: float
+    def as_columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def success_rate(distances: Distances, threshold: float) -> Rate:
-    # Distances are float32, in which 0.1 lies above the float64 0.1.
-    within = np.isfinite(distances) & (distances <= np.float32(threshold))
-    successes, images = int(within.sum()), len(distances)
-    if not images:
-        return Rate(0, 0, np.nan, np.nan, np.nan)
-    low, high = scipy.stats.binomtest(successes, images).proportion_ci(method="wilson")
-    return Rate(successes, images, successes / images, low, high)
+def rate(marks: Marks) -> Estimate:
+    """Returns the share of the images that are marked, with Wilson's interval."""
+    if not len(marks):
+        return Estimate()
+    test = scipy.stats.binomtest(int(marks.sum()), len(marks))
+    return Estimate(test.statistic, *test.proportion_ci(method="wilson"))
 
 
-def median(distances: Distances) -> Median:
+def percent(marks: Marks) -> Estimate:
+    return Estimate(*(100 * share for share in rate(marks)))
+
+
+def median(distances: Distances) -> Estimate:
     """The interval lies between two order statistics, so it assumes no distribution.
 
-    With fewer than six images no two of them reach 95%, and it is from 0 to inf.
+    With fewer than six images no two of them reach 95%, and SciPy's NaNs become 0 and inf.
     """
-    images = len(distances)
-    if not images:
-        return Median(0, 0, *5 * [np.nan])
-    ordered = np.concatenate([[0], np.sort(distances), [np.inf]])
-    rank = int(scipy.stats.binom.ppf(0.025, images, 0.5))
-    middle, first, third = (_quantile(distances, share) for share in (0.5, 0.25, 0.75))
-    found = int(np.isfinite(distances).sum())
-    return Median(found, images, middle, ordered[rank], ordered[-1 - rank], first, third)
+    if not len(distances):
+        return Estimate()
+    low, high = scipy.stats.quantile_test(distances.astype(float)).confidence_interval()
+    return Estimate(quartiles(distances).value, np.fmax(low, 0), np.fmin(high, np.inf))
 
 
-def mean(distances: Distances) -> float:
-    """It is inf until every image has a success. The sum is exact, so no order changes it."""
-    return math.fsum(distances) / len(distances) if len(distances) else np.nan
+def quartiles(distances: Distances) -> Estimate:
+    """Returns the median, between the first and the third quartile."""
+    if not len(distances):
+        return Estimate()
+    shares = [0.5, 0.25, 0.75]
+    # NumPy's interpolation would turn inf into NaN, so failures are capped and then put back.
+    capped = np.quantile(np.nan_to_num(distances.astype(float)), shares)
+    failed = np.isinf(np.quantile(distances, shares, method="higher"))
+    return Estimate(*np.where(failed, np.inf, capped))
 
 
-def mean_interval(distances: Distances) -> tuple[float, float]:
-    """Student's interval, which needs two images and no failure."""
-    if len(distances) < 2 or not np.isfinite(distances).all():
-        return 0.0, np.inf
-    error = np.std(distances, ddof=1) / np.sqrt(len(distances))
-    reach = scipy.stats.t.ppf(0.975, len(distances) - 1) * error
-    return max(mean(distances) - reach, 0.0), mean(distances) + reach
-
-
-def _quantile(distances: Distances, share: float) -> float:
-    """NumPy's default quantile, whose interpolation would turn inf into NaN."""
-    above = np.quantile(distances, share, method="higher")
-    return float(np.quantile(np.minimum(distances, above), share) if above < np.inf else above)
+def mean(distances: Distances) -> Estimate:
+    """Student's interval needs two images and no failure, and is otherwise from 0 to inf."""
+    if not len(distances):
+        return Estimate()
+    value = math.fsum(distances) / len(distances)  # An exact sum, which no order changes.
+    if len(distances) < 2 or value == math.inf:
+        return Estimate(value, 0.0, math.inf)
+    reach = scipy.stats.t.ppf(0.975, len(distances) - 1) * scipy.stats.sem(distances)
+    return Estimate(value, max(value - reach, 0.0), value + reach)

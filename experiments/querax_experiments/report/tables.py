@@ -1,14 +1,13 @@
 """A report's tables: long ones for programs, and wide ones for people."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import pandas as pd
 
 from querax_experiments.report import statistics
-from querax_experiments.report.grid import Grid
-from querax_experiments.report.outcomes import Outcome, by_task
+from querax_experiments.report.outcomes import Group, Outcome, by_task
 from querax_experiments.runs.manifest import Manifest
 
 
@@ -29,54 +28,47 @@ def summary(outcomes: Sequence[Outcome]) -> pd.DataFrame:
     """Returns a line for each job, at its full budget."""
 
     def line(outcome: Outcome) -> dict[str, str]:
-        middle = statistics.median(outcome.distances_at(outcome.budget))
         statuses = outcome.rows.status.value_counts().sort_index().items()
         return {
             "task": outcome.task,
             "attack": outcome.method,
             "finished": f"{len(outcome.rows)}/{outcome.job.images}",
-            "fooled": f"{middle.found}/{middle.images}",
-            "median": format_number(middle.median),
+            "fooled": f"{outcome.fooled(outcome.budget).sum()}/{outcome.attacked.sum()}",
+            "median": format_number(statistics.median(outcome.distances_at(outcome.budget)).value),
             "statuses": ", ".join(f"{n} {status.replace('_', ' ')}" for status, n in statuses),
         }
 
     return pd.DataFrame([line(o) for group in by_task(outcomes).values() for o in group])
 
 
-def _cells(
-    outcomes: Sequence[Outcome], grid: Grid
-) -> Iterator[tuple[Outcome, dict[str, Any], statistics.Distances, list[float]]]:
-    for group in by_task(outcomes).values():
-        thresholds = [*grid.thresholds_for(group), math.inf]
-        for outcome in group:
-            for budget in grid.budgets_for(group):
-                if budget <= outcome.budget:
-                    names = {"task": outcome.task, "attack": outcome.method, "queries": budget}
-                    yield outcome, names, outcome.distances_at(budget), thresholds
-
-
-def success_rates(outcomes: Sequence[Outcome], grid: Grid) -> pd.DataFrame:
+def success_rates(group: Group) -> pd.DataFrame:
     """Returns a row for each job, budget and threshold. A threshold of inf takes any success."""
     return pd.DataFrame(
-        names
-        | {"threshold": limit}
-        | (rate := statistics.success_rate(distances, limit))._asdict()
-        | {"accuracy_under_attack": (rate.images - rate.successes) / len(outcome.rows)}
-        for outcome, names, distances, thresholds in _cells(outcomes, grid)
-        for limit in thresholds
+        {"task": outcome.task, "attack": outcome.method, "queries": queries, "threshold": limit}
+        | {"successes": (fooled := outcome.fooled(queries, limit)).sum(), "images": len(fooled)}
+        | statistics.rate(fooled).as_columns("rate")
+        | {"accuracy_under_attack": outcome.withstood(queries, limit).mean()}
+        for outcome in group
+        for queries, limit in itertools.product(outcome.budgets, [*outcome.thresholds, math.inf])
     )
 
 
-def median_distances(outcomes: Sequence[Outcome], grid: Grid) -> pd.DataFrame:
+def median_distances(group: Group) -> pd.DataFrame:
     """Returns a row for each job and budget."""
     rows = []
-    for outcome, names, distances, _ in _cells(outcomes, grid):
-        middle, mean = statistics.median(distances), statistics.mean(distances)
-        pixels = math.prod(outcome.manifest.settings.image_size)
-        shares = {"median_sparsity": middle.median / pixels, "mean_sparsity": mean / pixels}
-        rows.append(
-            names | middle._asdict() | {"mean": mean} | (shares if outcome.job.norm == "l0" else {})
-        )
+    for outcome in group:
+        for queries in outcome.budgets:
+            distances, pixels = outcome.distances_at(queries), outcome.pixels
+            median, first, third = statistics.quartiles(distances)
+            mean = statistics.mean(distances).value
+            sparsities = {"median_sparsity": median / pixels, "mean_sparsity": mean / pixels}
+            rows.append(
+                {"task": outcome.task, "attack": outcome.method, "queries": queries}
+                | {"found": outcome.fooled(queries).sum(), "images": len(distances)}
+                | statistics.median(distances).as_columns("median")
+                | {"first_quartile": first, "third_quartile": third, "mean": mean}
+                | (sparsities if outcome.job.norm == "l0" else {})
+            )
     return pd.DataFrame(rows)
 
 
@@ -87,40 +79,37 @@ def per_image(outcomes: Sequence[Outcome]) -> pd.DataFrame:
     return rows[["task", "attack", *rows.columns.drop(["task", "attack"])]]
 
 
-def readable(rates: pd.DataFrame, medians: pd.DataFrame, task: str) -> dict[str, pd.DataFrame]:
+def readable(rates: pd.DataFrame, distances: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Returns one task's tables by their captions."""
-
-    def rate(row: Any) -> str:
-        if not row.images:
-            return "no images"
-        interval = f"[{100 * row.rate_low:.0f}, {100 * row.rate_high:.0f}]"
-        return f"{100 * row.rate:.1f} {interval} {row.successes}/{row.images}"
-
-    def between(low: str, high: str) -> Callable[[Any], str]:
-        return lambda row: f"[{format_number(row[low])}, {format_number(row[high])}]"
-
-    rates, medians = rates[rates.task == task], medians[medians.task == task]
-    wide = rates.assign(cell=rates.apply(rate, axis=1)).pivot_table(
-        "cell", ["attack", "queries"], "threshold", aggfunc="first", sort=False
-    )
-    wide = wide.rename(columns=lambda t: f"within {t:g}" if t < math.inf else "any distance")
-    distances = medians[["attack", "queries"]].assign(
-        **{
-            "fooled": medians.apply(lambda row: f"{row.found}/{row.images}", axis=1),
-            "median": medians["median"].map(format_number),
-            "95% interval": medians.apply(between("median_low", "median_high"), axis=1),
-            "quartiles": medians.apply(between("first_quartile", "third_quartile"), axis=1),
-            "mean": medians["mean"].map(format_number),
-        }
-    )
-    if "median_sparsity" in medians and medians.median_sparsity.notna().any():
-        distances["median sparsity"] = medians.median_sparsity.map(format_number)
+    lines, rate = ["attack", "queries"], "{rate:.1%} [{rate_low:.0%}, {rate_high:.0%}]"
+    cells = rates.apply(rate.format_map, axis=1).str.replace("%", "")
+    cells = (cells + fill(" {successes}/{images}", rates)).where(rates.images > 0, "no images")
+    rates = widen(rates.assign(cell=cells), lines, "threshold", "within {:g}")
+    rates = rates.rename(columns={"within inf": "any distance"})
+    templates = {
+        "fooled": "{found}/{images}",
+        "median": "{median}",
+        "95% interval": "[{median_low}, {median_high}]",
+        "quartiles": "[{first_quartile}, {third_quartile}]",
+        "mean": "{mean}",
+    } | ({"median sparsity": "{median_sparsity}"} if "median_sparsity" in distances else {})
+    columns = {heading: fill(template, distances) for heading, template in templates.items()}
     return {
-        "Success rate in percent, its 95% interval, and successes/images": (
-            wide.rename_axis(columns=None).reset_index()
-        ),
-        "Distance, with failures counted as inf": distances,
+        "Success rate in percent, its 95% interval, and successes/images": rates,
+        "Distance, with failures counted as inf": distances[lines].assign(**columns),
     }
+
+
+def fill(template: str, table: pd.DataFrame) -> pd.Series:
+    """Fills in a template for each row, with its floats rounded for reading."""
+    floats = table.select_dtypes("floating").map(format_number)
+    return table.assign(**floats).apply(template.format_map, axis=1)
+
+
+def widen(table: pd.DataFrame, lines: list[str], across: str, heading: str) -> pd.DataFrame:
+    """Lays out the column `cell`, under a `heading` that is filled in for each of `across`."""
+    wide = table.pivot_table("cell", lines, across, aggfunc="first", sort=False).sort_index(axis=1)
+    return wide.rename(columns=heading.format).fillna("-").rename_axis(columns=None).reset_index()
 
 
 def format_number(value: float) -> str:
