@@ -1,21 +1,14 @@
 """Networks of parallel branches, built from a nested description."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 
+from querax_models import layers
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import (
-    SYMMETRIC,
-    Dense,
-    Features,
-    FoldedConv,
-    Logits,
-    normalize,
-    normed_conv,
-)
+from querax_models.layers import SYMMETRIC, Features, Layer, Logits, linear, normalize
 
 _BATCH_NORM_EPSILON = 1e-3
 
@@ -23,7 +16,8 @@ _BATCH_NORM_EPSILON = 1e-3
 class Conv(NamedTuple):
     """A convolution, batch norm and ReLU. One with a stride is never padded.
 
-    One of size 1 may follow a 3x3 `pool`. "mean" counts the padding, and "inner mean" does not.
+    One of size 1 may follow a mean `pool`. The two commute, so the pool runs second, on
+    far fewer channels.
     """
 
     name: str
@@ -31,11 +25,7 @@ class Conv(NamedTuple):
     size: int | tuple[int, int] = 1
     stride: int = 1
     padded: bool = True
-    pool: Literal["mean", "inner mean"] | None = None
-
-
-class MaxPool(NamedTuple):
-    """A 3x3 pool with stride 2."""
+    pool: Layer | None = None
 
 
 class Fork(NamedTuple):
@@ -53,85 +43,60 @@ class Residual(NamedTuple):
     rectified: bool = True
 
 
-Part = Conv | MaxPool | Fork | Residual
+Part = Conv | Fork | Residual | Layer  # A bare layer has no weights, and keeps the channels.
 
 
-class Chain(nnx.Module):
-    """Parts that follow each other."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, prefix: str, parts: Sequence[Part], channels: int
-    ) -> None:
-        self.layers = nnx.List[nnx.Module]()
-        for part in parts:
-            layer = _LAYERS[type(part)](checkpoint, prefix, part, channels)
-            self.layers.append(layer)
-            channels = layer.outputs
-        self.outputs = channels
-
-    def __call__(self, features: Features) -> Features:
-        for layer in self.layers:
-            features = layer(features)
-        return features
-
-
-class _Conv(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Conv, channels: int) -> None:
-        self.outputs, self.pool, name = part.outputs, part.pool, prefix + part.name
-        self.conv = normed_conv(
-            checkpoint,
-            f"{name}.conv",
-            f"{name}.bn",
-            channels,
-            part.outputs,
-            part.size,
-            part.stride,
-            padded=part.padded and part.stride == 1,
-            epsilon=_BATCH_NORM_EPSILON,
-        )
-
-    def __call__(self, features: Features) -> Features:
-        # The pool commutes with the convolution, which leaves it far fewer channels.
-        return nnx.relu(self.conv(features, self._pooled))
-
-    def _pooled(self, features: Features) -> Features:
-        if self.pool is None:
-            return features
-        return nnx.avg_pool(features, (3, 3), padding="SAME", count_include_pad=self.pool == "mean")
-
-
-class _MaxPool(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, part: MaxPool, channels: int) -> None:
-        self.outputs = channels
-
-    def __call__(self, features: Features) -> Features:
-        return nnx.max_pool(features, (3, 3), (2, 2))
-
-
-class _Fork(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Fork, channels: int) -> None:
-        self.branches = nnx.List(
-            Chain(checkpoint, prefix + part.prefix, branch, channels) for branch in part.branches
-        )
-        self.outputs = sum(branch.outputs for branch in self.branches)
+class _Joined(nnx.Module):
+    def __init__(self, branches: Sequence[Layer]) -> None:
+        self.branches = nnx.List(branches)
 
     def __call__(self, features: Features) -> Features:
         return jnp.concatenate([branch(features) for branch in self.branches], axis=-1)
 
 
-class _Residual(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, part: Residual, channels: int) -> None:
-        self.outputs, self.scale, self.rectified = channels, part.scale, part.rectified
-        self.fork = _Fork(checkpoint, prefix, part.fork, channels)
-        name = f"{prefix}{part.fork.prefix}conv2d"
-        self.projection = FoldedConv(checkpoint, name, None, self.fork.outputs, channels, 1)
+class _Added(nnx.Module):
+    def __init__(self, branch: Layer, scale: float) -> None:
+        self.branch, self.scale = branch, scale
 
     def __call__(self, features: Features) -> Features:
-        features += self.scale * self.projection(self.fork(features))
-        return nnx.relu(features) if self.rectified else features
+        return features + self.scale * self.branch(features)
 
 
-_LAYERS: dict[type, type] = {Conv: _Conv, MaxPool: _MaxPool, Fork: _Fork, Residual: _Residual}
+def _build(
+    checkpoint: Checkpoint, prefix: str, parts: Sequence[Part], channels: int
+) -> tuple[Layer, int]:
+    """Returns the parts in sequence, and the channels of their output."""
+    built: list[Layer] = []
+    for part in parts:
+        match part:
+            case Conv(name, outputs, size, stride, padded, pool):
+                names = f"{prefix}{name}.conv", f"{prefix}{name}.bn"
+                conv = layers.Conv(
+                    checkpoint,
+                    *names,
+                    channels,
+                    outputs,
+                    size,
+                    stride,
+                    padded=padded and stride == 1,
+                    pool=pool,
+                    epsilon=_BATCH_NORM_EPSILON,
+                )
+                built += [conv, nnx.relu]
+                channels = outputs
+            case Fork(name, branches):
+                chains = [_build(checkpoint, prefix + name, each, channels) for each in branches]
+                built.append(_Joined([chain for chain, _ in chains]))
+                channels = sum(outputs for _, outputs in chains)
+            case Residual(fork, scale, rectified):
+                joined, outputs = _build(checkpoint, prefix, [fork], channels)
+                name = f"{prefix}{fork.prefix}conv2d"
+                projection = layers.Conv(checkpoint, name, None, outputs, channels, 1)
+                added = _Added(nnx.Sequential(joined, projection), scale)
+                built += [added, nnx.relu] if rectified else [added]
+            case _:
+                built.append(part)
+    return nnx.Sequential(*built), channels
 
 
 class BranchedNetwork(nnx.Module):
@@ -140,8 +105,8 @@ class BranchedNetwork(nnx.Module):
     def __init__(
         self, checkpoint: Checkpoint, parts: Sequence[Part], head: str, classes: int
     ) -> None:
-        self.body = Chain(checkpoint, "", parts, 3)
-        self.head = Dense(checkpoint, head, self.body.outputs, classes)
+        self.body, channels = _build(checkpoint, "", parts, 3)
+        self.head = linear(checkpoint, head, channels, classes)
 
     def __call__(self, images: Features) -> Logits:
         features = normalize(images, SYMMETRIC, self.head)

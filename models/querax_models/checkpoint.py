@@ -20,11 +20,11 @@ class Checkpoint:
     missing, misshapen and unused ones together. If `hasty`, the first of them raises.
 
     Attributes:
-        batch_statistics: None for inference. In training, batch norm uses the mean and
-            variance of each batch, and leaves them here under its running tensors' names.
+        batch_norms: None for inference. In training, the model leaves its batch norm
+            layers here by name, so that their statistics can be read after a call.
     """
 
-    batch_statistics: dict[str, Any] | None = None
+    batch_norms: dict[str, Any] | None = None
 
     def __init__(self, tensors: Mapping[str, Any], origin: object, hasty: bool = False) -> None:
         self._origin, self._hasty = origin, hasty
@@ -40,9 +40,10 @@ class Checkpoint:
         """Returns the shape of a tensor that is yet to be taken, if there is one."""
         return self._tensors[name].shape if name in self._tensors else None
 
-    def rename(self, old: str, new: str) -> None:
-        """Replaces a part of the names, for a library that calls a layer something else."""
-        self._tensors = {name.replace(old, new): tensor for name, tensor in self._tensors.items()}
+    def rename(self, parts: Mapping[str, str]) -> None:
+        """Replaces parts of the names in turn, for a library that calls layers something else."""
+        for old, new in parts.items():
+            self._tensors = {name.replace(old, new): t for name, t in self._tensors.items()}
 
     def drop(self, prefix: str) -> None:
         """Forgets the tensors of a part that inference does not use."""

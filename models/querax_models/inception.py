@@ -1,11 +1,16 @@
 """Inception-V3 and Inception-ResNet-V2 (Szegedy et al. 2016, 2017), under timm's tensor names."""
 
+import functools
 from typing import Any
 
-from querax_models.branches import BranchedNetwork, Conv, Fork, MaxPool, Part, Residual
+from flax import nnx
+
+from querax_models.branches import BranchedNetwork, Conv, Fork, Part, Residual
 from querax_models.checkpoint import Checkpoint
 
-_MAX = MaxPool()
+_MAX = functools.partial(nnx.max_pool, window_shape=(3, 3), strides=(2, 2))
+_MEAN = functools.partial(nnx.avg_pool, window_shape=(3, 3), padding="SAME")
+_MEAN_WITHOUT_PADDING = functools.partial(_MEAN, count_include_pad=False)
 
 
 def _stem(*names: str) -> list[Part]:
@@ -26,7 +31,7 @@ def _numbered(prefix: str, *shapes: tuple[Any, ...], first: int = 1) -> list[Par
 
 
 def _pooled(outputs: int) -> list[Part]:
-    return [Conv("branch_pool", outputs, pool="mean")]
+    return [Conv("branch_pool", outputs, pool=_MEAN)]
 
 
 def _grid_35(name: str, pooled: int) -> Fork:
@@ -95,7 +100,7 @@ def inception_resnet_v2(checkpoint: Checkpoint) -> BranchedNetwork:
     def block_8(name: str) -> Fork:
         return _fork(name, [(192,)], [(192,), (224, (1, 3)), (256, (3, 1))])
 
-    pooled: list[Part] = [Conv("branch3.1", 64, pool="inner mean")]
+    pooled: list[Part] = [Conv("branch3.1", 64, pool=_MEAN_WITHOUT_PADDING)]
     to_8: list[Any] = [
         [(256,), (384, 3, 2)],
         [(256,), (288, 3, 2)],

@@ -14,7 +14,7 @@ from querax_models.checkpoint import Checkpoint
 
 Features = Float[Array, "batch height width channels"]
 Logits = Float[Array, "batch classes"]
-Pooling = Callable[[Features], Features]
+Layer = Callable[[Features], Features]
 
 # With fewer channels, Winograd's transforms cost as much as the multiplications they save.
 _WINOGRAD_MIN_CHANNELS = 32
@@ -23,7 +23,7 @@ _WINOGRAD_MIN_CHANNELS = 32
 class Stage(NamedTuple):
     """Some local layers. Output j reads inputs `stride * j - before` to `stride * j + after`."""
 
-    apply: Callable[[Features], Features]
+    apply: Layer
     stride: int
     before: int
     after: int
@@ -35,18 +35,27 @@ def through(stages: Sequence[Stage], features: Features) -> Features:
     return features
 
 
-def parameter(value: np.ndarray) -> nnx.Param:
-    return nnx.Param(jnp.asarray(value.astype(np.float32)))
+def parameter(tensors: Any) -> nnx.Param:
+    """Returns a float32 parameter that holds one tensor, or a list of them."""
+    return nnx.Param(jax.tree.map(lambda tensor: jnp.asarray(tensor.astype(np.float32)), tensors))
 
 
-def _unchanged(features: Features) -> Features:
-    return features
+def linear(
+    checkpoint: Checkpoint, name: str, inputs: int, outputs: int, *window: int
+) -> nnx.Linear:
+    """Returns a fully connected layer. `window` reads one that is stored as a convolution."""
+    kernel = checkpoint.take(f"{name}.weight", outputs, inputs, *window).reshape(outputs, -1).T
+    bias = checkpoint.take(f"{name}.bias", outputs)
+    layer = nnx.Linear(*kernel.shape, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    layer.kernel, layer.bias = parameter(kernel), parameter(bias)
+    return layer
 
 
-class FoldedConv(nnx.Module):
-    """A convolution with the batch norm that follows it folded into its weights.
+class Conv(nnx.Module):
+    """A convolution, then `pool` if there is one, then a batch norm or else a bias.
 
-    Without a `norm` it has a bias. If `padded`, it keeps the size at stride 1.
+    `conv` and `norm` name them in the checkpoint. Except in training, the norm is folded
+    into the kernel. If `padded`, the convolution keeps the size at stride 1.
     """
 
     def __init__(
@@ -60,110 +69,55 @@ class FoldedConv(nnx.Module):
         stride: int = 1,
         *,
         padded: bool = True,
+        pool: Layer | None = None,
         epsilon: float = 1e-5,
     ) -> None:
         sides = (size, size) if isinstance(size, int) else size
         kernel = checkpoint.take(f"{conv}.weight", outputs, inputs, *sides).transpose(2, 3, 1, 0)
         bias = checkpoint.take(f"{norm or conv}.bias", outputs)
-        if norm is not None:
+        batch_norm = matrices = None
+        if norm and checkpoint.batch_norms is not None:
+            # Without momentum it keeps the last batch's statistics, which training averages.
+            batch_norm = checkpoint.batch_norms[norm] = nnx.BatchNorm(
+                outputs, momentum=0, epsilon=epsilon, use_bias=False, rngs=nnx.Rngs(0)
+            )
+            batch_norm.scale = parameter(checkpoint.take(f"{norm}.weight", outputs))
+        elif norm:
             gain, mean, variance = (
                 checkpoint.take(f"{norm}.{name}", outputs)
                 for name in ("weight", "running_mean", "running_var")
             )
             scale = gain / np.sqrt(variance + epsilon)
             kernel, bias = kernel * scale, bias - mean * scale
+        if not batch_norm and (size, stride) == (3, 1) and inputs >= _WINOGRAD_MIN_CHANNELS:
+            # Both forms are kept, since XLA would repeat the transform in every call.
+            matrices = parameter(list(winograd.transform_kernel(kernel)))
+        self.kernel, self.bias = parameter(kernel), parameter(bias)
+        self.matrices, self.batch_norm, self.pool, self.stride = matrices, batch_norm, pool, stride
+        self.padding = tuple((side // 2 * padded,) * 2 for side in sides)
 
-        self.stride, self.outputs = stride, outputs
-        self.padding = _padding(sides, padded)
-        self.uses_winograd = (
-            jax.default_backend() == "cpu"
-            and (size, stride) == (3, 1)
-            and inputs >= _WINOGRAD_MIN_CHANNELS
-        )
-        self.bias = parameter(bias)
-        if self.uses_winograd:
-            self.matrices = nnx.List(map(parameter, winograd.transform_kernel(kernel)))
+    def __call__(self, features: Features) -> Features:
+        if self.matrices is None:
+            features = self._direct(features)
         else:
-            self.kernel = parameter(kernel)
+            features = jax.lax.platform_dependent(features, cpu=self._tiled, default=self._direct)
+        if self.pool:
+            features = self.pool(features)
+        if self.batch_norm:
+            features = self.batch_norm(features)
+        return features + self.bias[...][None, None, None]
 
-    def __call__(self, features: Features, pool: Pooling = _unchanged) -> Features:
-        """`pool` comes between the convolution and its norm."""
-        if self.uses_winograd:
-            matrices = [matrix[...] for matrix in self.matrices]
-            output = winograd.convolve(features, matrices, self.padding[0][0])
-        else:
-            output = _convolve(features, self.kernel[...], self.stride, self.padding)
-        return pool(output) + self.bias[...][None, None, None]
+    def _tiled(self, features: Features) -> Features:
+        return winograd.convolve(features, self.matrices.get_value(), self.padding[0][0])
 
-
-class TrainingConv(nnx.Module):
-    """A convolution that is normalised by the statistics of each batch."""
-
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        conv: str,
-        norm: str,
-        inputs: int,
-        outputs: int,
-        size: int | tuple[int, int],
-        stride: int = 1,
-        *,
-        padded: bool = True,
-        epsilon: float = 1e-5,
-    ) -> None:
-        sides = (size, size) if isinstance(size, int) else size
-        kernel = checkpoint.take(f"{conv}.weight", outputs, inputs, *sides)
-        self.kernel = parameter(kernel.transpose(2, 3, 1, 0))
-        self.gain, self.bias = (
-            parameter(checkpoint.take(f"{norm}.{name}", outputs)) for name in ("weight", "bias")
+    def _direct(self, features: Features) -> Features:
+        kernel, layout = self.kernel[...], ("NHWC", "HWIO", "NHWC")
+        if kernel.shape[:2] == (1, 1) and self.stride == 1:  # On a CPU a matrix product is faster.
+            rows = features.reshape(-1, features.shape[-1])
+            return (rows @ kernel[0, 0]).reshape(*features.shape[:3], -1)
+        return jax.lax.conv_general_dilated(
+            features, kernel, (self.stride,) * 2, self.padding, dimension_numbers=layout
         )
-        self.stride, self.padding, self.epsilon = stride, _padding(sides, padded), epsilon
-        self.norm, self.checkpoint = norm, checkpoint
-
-    def __call__(self, features: Features, pool: Pooling = _unchanged) -> Features:
-        output = pool(_convolve(features, self.kernel[...], self.stride, self.padding))
-        mean, variance = output.mean(axis=(0, 1, 2)), output.var(axis=(0, 1, 2))
-        assert self.checkpoint.batch_statistics is not None
-        self.checkpoint.batch_statistics |= {
-            f"{self.norm}.running_mean": mean,
-            f"{self.norm}.running_var": variance,
-        }
-        scale = self.gain[...] * jax.lax.rsqrt(variance + self.epsilon)
-        return output * scale[None, None, None] + (self.bias[...] - mean * scale)[None, None, None]
-
-
-def normed_conv(checkpoint: Checkpoint, *arguments: Any, **options: Any) -> Any:
-    """Returns a convolution and its batch norm, for training or inference as the checkpoint is."""
-    kind = FoldedConv if checkpoint.batch_statistics is None else TrainingConv
-    return kind(checkpoint, *arguments, **options)
-
-
-def _padding(sides: tuple[int, int], padded: bool) -> tuple[Any, ...]:
-    return tuple((side // 2 * padded,) * 2 for side in sides)
-
-
-def _convolve(features: Features, kernel: Array, stride: int, padding: tuple[Any, ...]) -> Features:
-    if kernel.shape[:2] == (1, 1) and stride == 1:  # On a CPU a matrix product is faster.
-        rows = features.reshape(-1, features.shape[-1])
-        return (rows @ kernel[0, 0]).reshape(*features.shape[:3], -1)
-    return jax.lax.conv_general_dilated(
-        features, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-
-
-class Dense(nnx.Module):
-    """A fully connected layer. `window` reads one that is stored as a convolution."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, name: str, inputs: int, outputs: int, *window: int
-    ) -> None:
-        kernel = checkpoint.take(f"{name}.weight", outputs, inputs, *window)
-        self.kernel = parameter(kernel.reshape(outputs, -1).T)
-        self.bias = parameter(checkpoint.take(f"{name}.bias", outputs))
-
-    def __call__(self, features: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        return features @ self.kernel[...] + self.bias[...][None]
 
 
 class Statistics(NamedTuple):
@@ -179,7 +133,7 @@ SYMMETRIC = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
 
 def normalize(
-    images: Features, statistics: Statistics, like: Dense, side: int | None = None
+    images: Features, statistics: Statistics, like: nnx.Linear, side: int | None = None
 ) -> Features:
     """Standardises images in [0, 1], in the precision of a layer. `side` is the only one taken."""
     sides = (side, side) if side else ("H", "W")

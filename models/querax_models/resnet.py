@@ -9,13 +9,13 @@ from jaxtyping import Array, Float
 from querax_models.checkpoint import Checkpoint
 from querax_models.layers import (
     IMAGENET,
-    Dense,
+    Conv,
     Features,
     Logits,
     Stage,
     Statistics,
+    linear,
     normalize,
-    normed_conv,
     through,
 )
 
@@ -42,12 +42,12 @@ class Block(nnx.Module):
             else [(inputs, width, 3, stride), (width, width, 3, 1)]
         )
         self.convs = nnx.List(
-            normed_conv(checkpoint, f"{name}.conv{index}", f"{name}.bn{index}", *shape)
+            Conv(checkpoint, f"{name}.conv{index}", f"{name}.bn{index}", *shape)
             for index, shape in enumerate(shapes, start=1)
         )
         conv, norm = f"{name}.downsample.0", f"{name}.downsample.1"
         self.projection = (
-            normed_conv(checkpoint, conv, norm, inputs, self.outputs, size=1)
+            Conv(checkpoint, conv, norm, inputs, self.outputs, size=1)
             if learned_shortcut and inputs != self.outputs
             else None
         )
@@ -90,10 +90,10 @@ class ResNet(nnx.Module):
     ) -> None:
         # Most CIFAR-10 checkpoints have other names for these.
         head = "linear" if checkpoint.shape("linear.weight") else "fc"
-        checkpoint.rename(".shortcut.", ".downsample.")
+        checkpoint.rename({".shortcut.": ".downsample."})
         size, stride, classes = (3, 1, 10) if cifar else (7, 2, 1000)
         self.pools, self.statistics = not cifar, statistics
-        self.stem = normed_conv(checkpoint, "conv1", "bn1", 3, width, size, stride)
+        self.stem = Conv(checkpoint, "conv1", "bn1", 3, width, size, stride)
         self.blocks = nnx.List[Block]()
         channels = width
         for stage, depth in enumerate(depths):
@@ -109,7 +109,7 @@ class ResNet(nnx.Module):
                 )
                 self.blocks.append(block)
                 channels = block.outputs
-        self.head = Dense(checkpoint, head, channels, classes)
+        self.head = linear(checkpoint, head, channels, classes)
 
     def __call__(self, images: Features) -> Logits:
         return self.classify(through(self.stages(), self.normalize(images)))

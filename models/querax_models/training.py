@@ -102,7 +102,7 @@ class _Traced(Checkpoint):
 
     def __init__(self, parameters: Tensors) -> None:
         super().__init__(parameters, "the parameters")
-        self.batch_statistics = {}
+        self.batch_norms: dict[str, Any] = {}
 
     def take(self, name: str, *shape: int) -> Any:
         return self._tensors[name]
@@ -173,14 +173,19 @@ def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
 
 def _loss(
     parameters: Tensors, images: Features, labels: Labels, recipe: Recipe
-) -> tuple[Float[Array, ""], Any]:
+) -> tuple[Float[Array, ""], Tensors]:
+    """Returns the mean loss, and the batch's statistics under the names of the running ones."""
     checkpoint = _Traced(parameters)
     logits = card(recipe.model).build(checkpoint)(images)
     if recipe.multi_label:
         losses = optax.sigmoid_binary_cross_entropy(logits, labels)
     else:
         losses = optax.softmax_cross_entropy(logits, labels)
-    return losses.mean(), checkpoint.batch_statistics
+    return losses.mean(), {
+        f"{name}.running_{statistic}": getattr(norm, statistic)[...]
+        for name, norm in checkpoint.batch_norms.items()
+        for statistic in ("mean", "var")
+    }
 
 
 def _augment(shift: int, key: PRNGKeyArray, image: Float[Array, "h w 3"]) -> Float[Array, "h w 3"]:

@@ -5,16 +5,7 @@ import functools
 from flax import nnx
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import (
-    IMAGENET,
-    Dense,
-    Features,
-    FoldedConv,
-    Logits,
-    Stage,
-    normalize,
-    through,
-)
+from querax_models.layers import IMAGENET, Conv, Features, Logits, Stage, linear, normalize, through
 
 _LEVELS = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # Channels and convolutions.
 
@@ -23,12 +14,12 @@ class VGG16(nnx.Module):
     """Maps 224x224 images in [0, 1] to logits."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.levels = nnx.List[nnx.List[FoldedConv]]()
+        self.levels = nnx.List[nnx.List[Conv]]()
         channels, index = 3, 0  # PyTorch numbers the ReLUs and the pools too.
         for width, depth in _LEVELS:
-            level = nnx.List[FoldedConv]()
+            level = nnx.List[Conv]()
             for _ in range(depth):
-                level.append(FoldedConv(checkpoint, f"features.{index}", None, channels, width, 3))
+                level.append(Conv(checkpoint, f"features.{index}", None, channels, width, 3))
                 channels, index = width, index + 2
             self.levels.append(level)
             index += 1
@@ -37,8 +28,8 @@ class VGG16(nnx.Module):
         hidden, head = (
             (timm, "head.fc") if checkpoint.shape("head.fc.bias") else (torchvision, "classifier.6")
         )
-        self.hidden = nnx.List(Dense(checkpoint, name, *shape) for name, shape in hidden.items())
-        self.head = Dense(checkpoint, head, 4096, 1000)
+        self.hidden = nnx.List(linear(checkpoint, name, *shape) for name, shape in hidden.items())
+        self.head = linear(checkpoint, head, 4096, 1000)
 
     def __call__(self, images: Features) -> Logits:
         return self.classify(through(self.stages(), self.normalize(images)))
@@ -60,9 +51,9 @@ class VGG16(nnx.Module):
         return self.head(features)
 
 
-def _rectified(conv: FoldedConv, features: Features) -> Features:
+def _rectified(conv: Conv, features: Features) -> Features:
     return nnx.relu(conv(features))
 
 
-def _pooled(conv: FoldedConv, features: Features) -> Features:
+def _pooled(conv: Conv, features: Features) -> Features:
     return nnx.relu(nnx.max_pool(conv(features), (2, 2), (2, 2)))

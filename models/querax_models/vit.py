@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import SYMMETRIC, Dense, Features, Logits, normalize, parameter
+from querax_models.layers import SYMMETRIC, Features, Logits, linear, normalize, parameter
 
 _SIDE, _PATCH, _WIDTH, _HEADS, _DEPTH = 224, 16, 768, 12, 12
 _ACROSS = _SIDE // _PATCH
@@ -16,28 +16,24 @@ _EPSILON = 1e-12
 Tokens = Float[Array, "tokens width"]  # Those of all images, one after another.
 
 
-class LayerNorm(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        self.gain = parameter(checkpoint.take(f"{name}.weight", _WIDTH)[None])
-        self.bias = parameter(checkpoint.take(f"{name}.bias", _WIDTH)[None])
-
-    def __call__(self, tokens: Tokens) -> Tokens:
-        centred = tokens - tokens.mean(axis=1, keepdims=True)
-        variance = jnp.square(centred).mean(axis=1, keepdims=True)
-        return centred * jax.lax.rsqrt(variance + _EPSILON) * self.gain[...] + self.bias[...]
+def _layer_norm(checkpoint: Checkpoint, name: str) -> nnx.LayerNorm:
+    layer = nnx.LayerNorm(_WIDTH, epsilon=_EPSILON, use_fast_variance=False, rngs=nnx.Rngs(0))
+    layer.scale = parameter(checkpoint.take(f"{name}.weight", _WIDTH))
+    layer.bias = parameter(checkpoint.take(f"{name}.bias", _WIDTH))
+    return layer
 
 
 class Block(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        self.before = LayerNorm(checkpoint, f"{name}.layernorm_before")
+        self.before = _layer_norm(checkpoint, f"{name}.layernorm_before")
         self.projections = nnx.List(
-            Dense(checkpoint, f"{name}.attention.attention.{role}", _WIDTH, _WIDTH)
+            linear(checkpoint, f"{name}.attention.attention.{role}", _WIDTH, _WIDTH)
             for role in ("query", "key", "value")
         )
-        self.mixing = Dense(checkpoint, f"{name}.attention.output.dense", _WIDTH, _WIDTH)
-        self.after = LayerNorm(checkpoint, f"{name}.layernorm_after")
-        self.widening = Dense(checkpoint, f"{name}.intermediate.dense", _WIDTH, 4 * _WIDTH)
-        self.narrowing = Dense(checkpoint, f"{name}.output.dense", 4 * _WIDTH, _WIDTH)
+        self.mixing = linear(checkpoint, f"{name}.attention.output.dense", _WIDTH, _WIDTH)
+        self.after = _layer_norm(checkpoint, f"{name}.layernorm_after")
+        self.widening = linear(checkpoint, f"{name}.intermediate.dense", _WIDTH, 4 * _WIDTH)
+        self.narrowing = linear(checkpoint, f"{name}.output.dense", 4 * _WIDTH, _WIDTH)
 
     def __call__(self, tokens: Tokens) -> Tokens:
         normed = self.before(tokens)
@@ -53,13 +49,13 @@ class ViT(nnx.Module):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         patches = "vit.embeddings.patch_embeddings.projection"
-        self.embedding = Dense(checkpoint, patches, 3, _WIDTH, _PATCH, _PATCH)
+        self.embedding = linear(checkpoint, patches, 3, _WIDTH, _PATCH, _PATCH)
         positions = checkpoint.take("vit.embeddings.position_embeddings", 1, _TOKENS, _WIDTH)
         positions[:, :1] += checkpoint.take("vit.embeddings.cls_token", 1, 1, _WIDTH)
         self.positions = parameter(positions)
         self.blocks = nnx.List(Block(checkpoint, f"vit.encoder.layer.{i}") for i in range(_DEPTH))
-        self.norm = LayerNorm(checkpoint, "vit.layernorm")
-        self.head = Dense(checkpoint, "classifier", _WIDTH, 1000)
+        self.norm = _layer_norm(checkpoint, "vit.layernorm")
+        self.head = linear(checkpoint, "classifier", _WIDTH, 1000)
 
     def __call__(self, images: Features) -> Logits:
         grid = normalize(images, SYMMETRIC, self.head, _SIDE).reshape(-1, *2 * (_ACROSS, _PATCH), 3)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import querax_models
 from querax_experiments import cli
 from querax_experiments.runs import trainer
 from querax_models import registry, training
+from querax_models.layers import IMAGENET
 from querax_models.resnet import ResNet
 
 MODEL = "cifar10_resnet20"
@@ -92,9 +94,26 @@ def test_a_resumed_run_ends_with_the_same_weights(images, tmp_path, optimizer, m
     with monkeypatch.context() as patch:
         interrupt_after(6, patch)
         assert train(images, resumed, "--checkpoint_seconds=0") == 130
+    assert resumed.read_bytes() != whole.read_bytes()
     querax_models.load(MODEL, resumed)
     assert train(images, resumed) == 0
     assert resumed.read_bytes() == whole.read_bytes()
+
+
+def test_running_statistics_move_a_tenth_of_the_way_to_the_batch():
+    recipe = training.Recipe(MODEL, shift=0)
+    state = training.init(recipe, 0, {}, None)
+    half = np.random.default_rng(0).integers(0, 256, (4, 16, 8, 3), np.uint8)
+    pixels = np.concatenate([half, half[:, :, ::-1]], axis=2)  # Mirroring changes nothing.
+    inputs = (pixels / 255 - IMAGENET.mean) / IMAGENET.deviation
+    kernel = state.parameters["conv1.weight"]
+    features = jax.lax.conv(np.float32(inputs).transpose(0, 3, 1, 2), kernel, (1, 1), "SAME")
+    state, _ = training.train_step(recipe, 100, state, jax.random.key(0), pixels, np.eye(10)[:4])
+    chex.assert_trees_all_close(
+        (state.statistics["bn1.running_mean"], state.statistics["bn1.running_var"]),
+        (0.1 * features.mean((0, 2, 3)), 0.9 + 0.1 * features.var((0, 2, 3))),
+        atol=1e-5,
+    )
 
 
 def test_other_runs_and_files_are_refused_and_kept(images, tmp_path, capsys):
@@ -133,13 +152,14 @@ def test_pgd_raises_the_loss_within_its_radius():
     assert loss > loss_under_noise
 
 
-def test_a_stored_checkpoint_of_format_1_loads_and_resumes(tmp_path):
+def test_a_stored_checkpoint_of_format_1_loads_and_resumes(tmp_path, capsys):
     out = shutil.copy(STORED / "unfinished.safetensors", tmp_path)
     with safetensors.safe_open(out, "numpy") as file:
         facts = json.loads(file.metadata()["querax_training"])
     assert (facts["format_version"], facts["step"]) == (1, 6)
     querax_models.load(MODEL, out)
     assert train(STORED / "images", out, "--epochs=48") == 0
+    assert capsys.readouterr().out.startswith("epoch 7:")  # An epoch is one step here.
     assert accuracy(out, STORED / "images") == 1
 
 
