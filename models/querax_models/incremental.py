@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Int
 
 from querax_models.layers import Features, Logits, Stage, through
 
-Cache = list[Features]  # For each slot, the input of each windowed stage and the last output.
-Corners = Int[Array, "batch 2"]
+Corner = Int[Array, "2"]  # The top left of a square.
+Progress = tuple[Bool[Array, " rows"], Features]  # The rows that are left, and all outputs.
 
+# So many rows are compared with each reference. A round of `AdaptiveGSBAK` at 224x224 has 25.
+_COMPARED_ROWS = 32
 # A crop with more of its feature map than this saves less than its copies cost.
 _LARGEST_CROP_SHARE = 0.7
 
@@ -24,21 +26,32 @@ class Window(NamedTuple):
     """The sides at one stage, in cells of its output."""
 
     full: tuple[int, ...]
-    changed: tuple[int, ...]
-    crop: tuple[int, ...]  # With the margin that the crop's own padding spoils.
+    changed: int
+    crop: int  # With the margin that the crop's own padding spoils.
 
 
 class Incremental(nnx.Module):
-    """A ResNet or VGG that is faster on an image which differs from an earlier one in a square.
+    """A ResNet or VGG that is faster on a CPU if images of a batch differ only in small squares.
 
-    Each slot of a batch keeps the features of the last image that needed a full pass. The
-    model finds the square by comparing pixels, so an attack tells it nothing. The logits
-    are the plain model's, up to rounding.
+    The first image gets a full pass and is the reference. For the images after it that differ
+    from it within one square, the early layers recompute only what that square reaches. The
+    first image that is left is the next reference. The model finds the squares by comparing
+    pixels, and its logits and gradients are the plain model's, up to rounding.
 
     Args:
         model: The plain model.
         side: That of the square. The default is that of `AdaptiveGSBAK`'s probes at 224x224.
+
+    Example:
+        >>> import numpy as np, querax_models
+        >>> images = np.zeros((2, 224, 224, 3), np.float32)
+        >>> images[1, :28, :28] = 1
+        >>> plain = querax_models.load("resnet18")  # doctest: +SKIP
+        >>> np.allclose(Incremental(plain)(images), plain(images), atol=1e-3)  # doctest: +SKIP
+        True
     """
+
+    prefers_whole_rounds = True  # Asks `querax.run` for all of a round's probes in one call.
 
     def __init__(self, model: Any, side: int = 28) -> None:
         if not hasattr(model, "stages"):
@@ -48,53 +61,65 @@ class Incremental(nnx.Module):
         self.model, self.side = model, side
 
     def __call__(self, images: Features) -> Logits:
-        return self.model(images)
-
-    def empty_cache(self, images: Features) -> Cache | None:
-        """Returns features that no image matches, or None if the images are too small to gain."""
-        if not self._windows(images):
-            return None
-        shapes = jax.eval_shape(lambda images: self._front(self.model.normalize(images)), images)
-        return [jnp.full(shape.shape, jnp.nan, shape.dtype) for shape in shapes]
-
-    def call_with_cache(self, images: Features, cache: Cache) -> tuple[Logits, Cache]:
-        inputs, stages = self.model.normalize(images), self.model.stages()
-        differs = jnp.any(inputs != cache[0], axis=-1)
-        (top, height), (left, width) = (_extent(differs.any(axis=axis)) for axis in (2, 1))
-        misses = jnp.maximum(height, width) > self.side
-
-        def refresh(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
-            # With one slot, XLA would move this work out of the loop, and always do it.
-            (misses, cache), tied = jax.lax.optimization_barrier((carry, inputs))
-            slot = jnp.argmax(misses)
-            fresh = self._front(tied[slot][None])
-            cache = [old.at[slot].set(new[0]) for old, new in zip(cache, fresh, strict=True)]
-            return misses.at[slot].set(False), cache
-
-        _, cache = jax.lax.while_loop(lambda carry: carry[0].any(), refresh, (misses, cache))
-        corners = jnp.minimum(jnp.stack([top, left], 1), _row(inputs.shape[1:3]) - self.side)
-        features = jax.lax.cond(
-            misses.all(), lambda: cache[-1], lambda: self._patched(inputs, corners, cache)
+        if len(images) < 2 or not self._windows(images):
+            return self.model(images)
+        # The early layers take one image at a time, which would leave an accelerator idle.
+        return jax.lax.platform_dependent(
+            images, cpu=lambda images: _logits(self, images), default=self.model
         )
-        return self.model.classify(through(stages[len(cache) - 1 :], features)), cache
 
-    def _front(self, inputs: Features) -> Cache:
+    def _early_features(self, inputs: Features) -> Features:
+        """Returns the output of the stages that have windows."""
+        compared = min(len(inputs), _COMPARED_ROWS)
+
+        def share_reference(progress: Progress) -> Progress:
+            pending, outputs = progress
+            first = jnp.argmax(pending)
+            known = self._full_pass(inputs[first][None])
+            rows = jnp.minimum(first, len(inputs) - compared) + jnp.arange(compared)
+            corners, fits = jax.vmap(self._square)(inputs[rows] != inputs[first][None])
+            near = pending[rows] & fits & (rows != first)
+
+            def patch(progress: Progress) -> Progress:
+                near, outputs = progress
+                index = jnp.argmax(near)
+                output = self._patched_pass(inputs[rows[index]][None], corners[index], known)
+                return near.at[index].set(False), outputs.at[rows[index]].set(output[0])
+
+            pending = pending.at[rows].set(pending[rows] & ~near).at[first].set(False)
+            return pending, _until_done(patch, near, outputs.at[first].set(known[-1][0]))
+
+        # Arrays that are made like the inputs vary as they do under `shard_map`.
+        shape = jax.eval_shape(self._full_pass, inputs)[-1].shape
+        pending = jnp.ones_like(inputs, bool, shape=len(inputs))
+        return _until_done(share_reference, pending, jnp.zeros_like(inputs, shape=shape))
+
+    def _square(self, differs: Bool[Array, "height width 3"]) -> tuple[Corner, Bool[Array, ""]]:
+        """Returns a square at the first differences, and whether it holds them all."""
+        rows, columns = differs.any(axis=(1, 2)), differs.any(axis=0).any(axis=1)
+        top, left = (jnp.minimum(jnp.argmax(m), len(m) - self.side) for m in (rows, columns))
+        below = rows & (jnp.arange(len(rows)) >= top + self.side)
+        beside = columns & (jnp.arange(len(columns)) >= left + self.side)
+        return jnp.stack([top, left]), ~(below.any() | beside.any())
+
+    def _full_pass(self, inputs: Features) -> list[Features]:
+        """Returns the input of each stage that has a window, and the output of the last."""
         stages = self.model.stages()[: len(self._windows(inputs))]
         return list(itertools.accumulate(stages, lambda x, stage: stage.apply(x), initial=inputs))
 
-    def _patched(self, inputs: Features, corners: Corners, cache: Cache) -> Features:
-        """Carries the changed square through the stages, over the cached features."""
-        patches = _cut(inputs, corners, (self.side,) * 2)
-        for stage, window, known in zip(
-            self.model.stages(), self._windows(inputs), cache, strict=False
+    def _patched_pass(self, inputs: Features, corner: Corner, known: list[Features]) -> Features:
+        """Carries the changed square through the stages, over a reference's `known` features."""
+        patch = _cut(inputs, corner, self.side)
+        for stage, (full, changed, crop), features in zip(
+            self.model.stages(), self._windows(inputs), known, strict=False
         ):
-            full, changed, crop = map(_row, window)
-            reached = jnp.clip(-((stage.after - corners) // stage.stride), 0, full - changed)
-            origins = jnp.clip(reached - _margins(stage)[0], 0, full - crop)
-            crops = _cut(known, origins * stage.stride, [n * stage.stride for n in window.crop])
-            outputs = stage.apply(_paste(crops, corners - origins * stage.stride, patches))
-            patches, corners = _cut(outputs, reached - origins, window.changed), reached
-        return _paste(cache[-1], corners, patches)
+            first_reached = -((stage.after - corner) // stage.stride)
+            reached = jnp.clip(first_reached, 0, np.subtract(full, changed))
+            origin = jnp.clip(reached - _margins(stage)[0], 0, np.subtract(full, crop))
+            cropped = _cut(features, origin * stage.stride, crop * stage.stride)
+            output = stage.apply(_paste(cropped, corner - origin * stage.stride, patch))
+            patch, corner = _cut(output, reached - origin, changed), reached
+        return _paste(known[-1], corner, patch)
 
     def _windows(self, images: Features) -> list[Window]:
         """Returns a window for each of the first stages, while that is worth it."""
@@ -108,8 +133,26 @@ class Incremental(nnx.Module):
             full = tuple(side // stage.stride for side in full)
             if crop > min(full) or crop**2 > _LARGEST_CROP_SHARE * math.prod(full):
                 break
-            windows.append(Window(full, (changed,) * 2, (crop,) * 2))
+            windows.append(Window(full, changed, crop))
         return windows
+
+
+@jax.custom_jvp
+def _logits(incremental: Incremental, images: Features) -> Logits:
+    model = incremental.model
+    late_stages = model.stages()[len(incremental._windows(images)) :]
+    features = incremental._early_features(model.normalize(images))
+    return model.classify(through(late_stages, features))
+
+
+@_logits.defjvp
+def _plain_derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Logits, Logits]:
+    """Pixels that equal the reference's have gradients too, which a patched pass would miss."""
+    return jax.jvp(lambda incremental, images: incremental.model(images), primals, tangents)
+
+
+def _until_done(step: Callable[[Progress], Progress], pending: Array, outputs: Array) -> Features:
+    return jax.lax.while_loop(lambda progress: progress[0].any(), step, (pending, outputs))[1]
 
 
 def _margins(stage: Stage) -> tuple[int, int]:
@@ -117,29 +160,9 @@ def _margins(stage: Stage) -> tuple[int, int]:
     return math.ceil(stage.before / stage.stride), stage.after // stage.stride
 
 
-def _row(sides: Sequence[int]) -> Int[np.ndarray, "1 2"]:
-    return np.array([sides], np.int32)
+def _cut(features: Features, corner: Corner, side: int) -> Features:
+    return jax.lax.dynamic_slice(features, (0, *corner, 0), (1, side, side, features.shape[-1]))
 
 
-def _extent(marks: Bool[Array, "batch side"]) -> tuple[Array, Array]:
-    """Returns the first marked index, and the length up to the last."""
-    first, from_end = jnp.argmax(marks, axis=1), jnp.argmax(marks[:, ::-1], axis=1)
-    return first, jnp.where(marks.any(axis=1), marks.shape[1] - from_end - first, 0)
-
-
-def _cut(features: Features, corners: Corners, sides: Sequence[int]) -> Features:
-    # Under `vmap` these would be a gather and a scatter, which a CPU does value by value.
-    def cut(slot: Array) -> Array:
-        shape = (1, *sides, features.shape[-1])
-        return jax.lax.dynamic_slice(features, (slot, *corners[slot], 0), shape)[0]
-
-    return jax.lax.map(cut, jnp.arange(len(features), dtype=jnp.int32))
-
-
-def _paste(features: Features, corners: Corners, patches: Features) -> Features:
-    def paste(slot: Array, features: Features) -> Features:
-        return jax.lax.dynamic_update_slice(
-            features, patches[slot][None], (slot, *corners[slot], 0)
-        )
-
-    return jax.lax.fori_loop(0, len(features), paste, features)
+def _paste(features: Features, corner: Corner, patch: Features) -> Features:
+    return jax.lax.dynamic_update_slice(features, patch, (0, *corner, 0))

@@ -93,7 +93,12 @@ MODELS = {
 
 
 def card(name: str) -> ModelCard:
-    """Returns the card of the model called `name`."""
+    """Returns the card of the model called `name`.
+
+    Example:
+        >>> card("cifar10_resnet20").class_names[:3]
+        ('airplane', 'automobile', 'bird')
+    """
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(MODELS)}")
     return MODELS[name]
@@ -149,6 +154,11 @@ def load(name: Location, weights: Location | None = None) -> Any:
         name: One of `MODELS`, or weights as below, whose tensors say which of those they fit.
         weights: A safetensors file, a PyTorch state dict, or the id of a Hugging Face
             repository with a `model.safetensors`. The default is the card's `hub_id`.
+
+    Example:
+        >>> import numpy as np
+        >>> load("resnet18")(np.zeros((2, 224, 224, 3), np.float32)).shape  # doctest: +SKIP
+        (2, 1000)
     """
     name, file = locate(name, weights)
     return build(card(name), Checkpoint(read_tensors(file), file))

@@ -1,3 +1,5 @@
+import doctest
+
 import jax
 import numpy as np
 import pytest
@@ -6,7 +8,6 @@ from matplotlib import cbook
 
 import querax_models
 from querax_experiments.data.images import read_image
-from querax_models import winograd
 
 
 def resnet20_tensors():
@@ -49,22 +50,6 @@ def predict(model, images):
     return jax.jit(lambda model, images: model(images))(model, images)
 
 
-@pytest.mark.parametrize(
-    ("size", "padding"), [((1, 1), 1), ((6, 8), 1), ((7, 5), 1), ((3, 3), 0), ((6, 7), 0)]
-)
-def test_winograd_equals_direct_convolution(size, padding):
-    rng = np.random.default_rng(0)
-    features, kernel = (
-        rng.normal(size=s).astype(np.float32) for s in [(2, *size, 4), (3, 3, 4, 5)]
-    )
-    layout = ("NHWC", "HWIO", "NHWC")
-    direct = jax.lax.conv_general_dilated(
-        features, kernel, (1, 1), [(padding, padding)] * 2, dimension_numbers=layout
-    )
-    fast = winograd.convolve(features, list(winograd.transform_kernel(kernel)), padding)
-    np.testing.assert_allclose(fast, direct, atol=1e-5)
-
-
 def test_module_prefixes_and_batch_counters_are_handled(tmp_path):
     tensors = resnet20_tensors()
     wrapped = {f"module.{name}": tensor for name, tensor in tensors.items()}
@@ -104,6 +89,17 @@ def test_load_says_what_is_wrong(tmp_path):
         querax_models.load("resnet19")
     with pytest.raises(ValueError, match="local file"):
         querax_models.load("cifar10_resnet20")
+
+
+@pytest.mark.parametrize(
+    "name", ["card", *(pytest.param(n, marks=pytest.mark.slow) for n in ("load", "Incremental"))]
+)
+def test_docstring_examples_run_with_their_downloads(name):
+    text = getattr(querax_models, name).__doc__.replace("# doctest: +SKIP", "")
+    examples = doctest.DocTestParser().get_doctest(text, vars(querax_models), name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted
+    assert not failed
 
 
 def assert_matches(original, name, weights=None, **statistics):
