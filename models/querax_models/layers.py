@@ -1,5 +1,6 @@
 """Layers that build themselves from a checkpoint."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -100,15 +101,15 @@ class Conv(nnx.Module):
         if self.matrices is None:
             features = self._direct(features)
         else:
-            features = jax.lax.platform_dependent(features, cpu=self._tiled, default=self._direct)
+            tiled = functools.partial(
+                winograd.convolve, matrices=self.matrices.get_value(), padding=self.padding[0][0]
+            )
+            features = jax.lax.platform_dependent(features, cpu=tiled, default=self._direct)
         if self.pool:
             features = self.pool(features)
         if self.batch_norm:
             features = self.batch_norm(features)
         return features + self.bias[...][None, None, None]
-
-    def _tiled(self, features: Features) -> Features:
-        return winograd.convolve(features, self.matrices.get_value(), self.padding[0][0])
 
     def _direct(self, features: Features) -> Features:
         kernel, layout = self.kernel[...], ("NHWC", "HWIO", "NHWC")

@@ -14,7 +14,7 @@ import huggingface_hub
 
 from querax_models.checkpoint import Checkpoint, read_tensors
 from querax_models.inception import inception_resnet_v2, inception_v3
-from querax_models.layers import CIFAR10
+from querax_models.layers import CIFAR10, IMAGENET, SYMMETRIC, Statistics
 from querax_models.resnet import ResNet
 from querax_models.vgg import VGG16
 from querax_models.vit import ViT
@@ -68,12 +68,22 @@ def _resnet(*depths: int, **options: Any) -> Callable[[Checkpoint], ResNet]:
     return functools.partial(ResNet, depths=depths, **options)
 
 
+def _vit(width: int, statistics: Statistics) -> Callable[[Checkpoint], ViT]:
+    return functools.partial(ViT, width=width, statistics=statistics)
+
+
+def _cifar10(*depths: int, **options: Any) -> ModelCard:
+    return ModelCard(_resnet(*depths, cifar=True, **options), None, 32, _CIFAR10_CLASSES)
+
+
 MODELS = {
     "resnet18": _imagenet(_resnet(2, 2, 2, 2), "timm/resnet18.tv_in1k"),
     "resnet50": _imagenet(_resnet(3, 4, 6, 3, bottleneck=True), "timm/resnet50.tv_in1k"),
     "resnet101": _imagenet(_resnet(3, 4, 23, 3, bottleneck=True), "timm/resnet101.tv_in1k"),
     "vgg16": _imagenet(VGG16, "timm/vgg16.tv_in1k"),
-    "vit_b16": _imagenet(ViT, "google/vit-base-patch16-224"),
+    "vit_b16": _imagenet(_vit(768, SYMMETRIC), "google/vit-base-patch16-224"),
+    "vit_tiny": _imagenet(_vit(192, SYMMETRIC), "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+    "deit_small": _imagenet(_vit(384, IMAGENET), "timm/deit_small_patch16_224.fb_in1k"),
     "inception_v3": _imagenet(inception_v3, "timm/inception_v3.tv_in1k", 299),
     "inception_v3_adv": _imagenet(inception_v3, "timm/inception_v3.tf_adv_in1k", 299),
     "inception_resnet_v2": _imagenet(inception_resnet_v2, "timm/inception_resnet_v2.tf_in1k", 299),
@@ -83,12 +93,9 @@ MODELS = {
     "voc_inception_v3": ModelCard(
         functools.partial(inception_v3, classes=len(_VOC_CLASSES)), None, 300, _VOC_CLASSES
     ),
-    "cifar10_resnet18": ModelCard(
-        _resnet(2, 2, 2, 2, cifar=True, statistics=CIFAR10), None, 32, _CIFAR10_CLASSES
-    ),
-    "cifar10_resnet20": ModelCard(
-        _resnet(3, 3, 3, cifar=True, width=16, learned_shortcuts=False), None, 32, _CIFAR10_CLASSES
-    ),
+    "cifar10_resnet18": _cifar10(2, 2, 2, 2, statistics=CIFAR10),
+    "cifar10_resnet20": _cifar10(3, 3, 3, width=16, learned_shortcuts=False),
+    "cifar10_resnet56": _cifar10(9, 9, 9, width=16, learned_shortcuts=False),
 }
 
 

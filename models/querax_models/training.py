@@ -63,6 +63,7 @@ RECIPES = {
     for recipe in (
         Recipe("cifar10_resnet18"),
         Recipe("cifar10_resnet20"),
+        Recipe("cifar10_resnet56"),
         Recipe("voc_inception_v3", 10, 64, "adam", 1e-4, 0.0, shift=0, multi_label=True),
     )
 }

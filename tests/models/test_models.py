@@ -10,7 +10,7 @@ import querax_models
 from querax_experiments.data.images import read_image
 
 
-def resnet20_tensors():
+def resnet_tensors(depth=3):
     rng, tensors = np.random.default_rng(0), {}
 
     def add(conv, norm, inputs, outputs):
@@ -20,17 +20,18 @@ def resnet20_tensors():
 
     add("conv1", "bn1", 3, 16)
     for stage, (inputs, width) in enumerate([(16, 16), (16, 32), (32, 64)], start=1):
-        for block in range(3):
+        for block in range(depth):
             name = f"layer{stage}.{block}"
             add(f"{name}.conv1", f"{name}.bn1", width if block else inputs, width)
             add(f"{name}.conv2", f"{name}.bn2", width, width)
+            tensors[f"{name}.bn2.weight"] /= depth  # Keeps the features in range.
     tensors |= {"linear.weight": rng.normal(size=(10, 64)), "linear.bias": rng.normal(size=10)}
     return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
-def load_resnet20(tensors, path):
+def load_resnet(tensors, path, name="cifar10_resnet20"):
     safetensors.numpy.save_file(tensors, path / "weights.safetensors")
-    return querax_models.load("cifar10_resnet20", weights=path / "weights.safetensors")
+    return querax_models.load(name, weights=path / "weights.safetensors")
 
 
 def photographs(size):
@@ -51,26 +52,26 @@ def predict(model, images):
 
 
 def test_module_prefixes_and_batch_counters_are_handled(tmp_path):
-    tensors = resnet20_tensors()
+    tensors = resnet_tensors()
     wrapped = {f"module.{name}": tensor for name, tensor in tensors.items()}
     wrapped["module.bn1.num_batches_tracked"] = np.zeros(1, np.int64)
-    models = [load_resnet20(version, tmp_path) for version in (tensors, wrapped)]
+    models = [load_resnet(version, tmp_path) for version in (tensors, wrapped)]
     plain, prefixed = (predict(model, photographs(32)) for model in models)
     assert plain.shape == (2, 10)
     np.testing.assert_array_equal(plain, prefixed)
 
 
 def test_missing_extra_and_misshapen_tensors_are_all_named(tmp_path):
-    tensors = resnet20_tensors() | {"extra": np.zeros(1), "linear.bias": np.zeros(7)}
+    tensors = resnet_tensors() | {"extra": np.zeros(1), "linear.bias": np.zeros(7)}
     del tensors["bn1.bias"]
     with pytest.raises(
         ValueError, match=r"missing: bn1.bias.*linear.bias is \(7,\).*unexpected: extra"
     ):
-        load_resnet20(tensors, tmp_path)
+        load_resnet(tensors, tmp_path)
 
 
 def test_a_bare_file_is_recognised_by_its_tensors(tmp_path):
-    named, file = load_resnet20(resnet20_tensors(), tmp_path), tmp_path / "weights.safetensors"
+    named, file = load_resnet(resnet_tensors(), tmp_path), tmp_path / "weights.safetensors"
     assert jax.tree.all(jax.tree.map(np.array_equal, named, querax_models.load(file)))
     safetensors.numpy.save_file({"weight": np.ones(1)}, file)
     with pytest.raises(ValueError, match="fits none of the built-in models"):
@@ -131,6 +132,7 @@ def assert_matches_on_random_weights(original, name, folder, **statistics):
     ("name", "hub_id"),
     [
         *((name, None) for name in ("resnet18", "resnet50", "vgg16", "inception_v3")),
+        *((name, None) for name in ("vit_tiny", "deit_small")),
         ("resnet18", "timm/resnet18.a1_in1k"),
     ],
 )
@@ -193,11 +195,12 @@ def test_logits_match_torchvision_on_random_weights(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_resnet20_matches_a_pytorch_forward_pass(tmp_path):
+@pytest.mark.parametrize(("model", "depth"), [("cifar10_resnet20", 3), ("cifar10_resnet56", 9)])
+def test_narrow_resnets_match_a_pytorch_forward_pass(model, depth, tmp_path):
     import torch
     from torch.nn import functional
 
-    tensors = {name: torch.tensor(tensor) for name, tensor in resnet20_tensors().items()}
+    tensors = {name: torch.tensor(tensor) for name, tensor in resnet_tensors(depth).items()}
 
     def layer(features, prefix, index, stride=1):
         features = functional.conv2d(
@@ -207,13 +210,14 @@ def test_resnet20_matches_a_pytorch_forward_pass(tmp_path):
         return functional.batch_norm(features, *(tensors[f"{prefix}bn{index}.{n}"] for n in names))
 
     features = layer(torch_input(photographs(32)), "", 1).relu()
-    for stage, block in np.ndindex(3, 3):
+    for stage, block in np.ndindex(3, depth):
         prefix, stride = f"layer{stage + 1}.{block}.", 2 if stage and not block else 1
         residual = layer(layer(features, prefix, 1, stride).relu(), prefix, 2)
         padding = (0, 0, 0, 0, *2 * [(residual.shape[1] - features.shape[1]) // 2])
         features = (residual + functional.pad(features[..., ::stride, ::stride], padding)).relu()
     expected = features.mean((2, 3)) @ tensors["linear.weight"].T + tensors["linear.bias"]
-    logits = predict(load_resnet20(resnet20_tensors(), tmp_path), photographs(32))
+    logits = predict(load_resnet(resnet_tensors(depth), tmp_path, model), photographs(32))
+    assert np.abs(logits[0] - logits[1]).max() > 0.01
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
 
 
