@@ -20,11 +20,11 @@ class Checkpoint:
     missing, misshapen and unused ones together. If `hasty`, the first of them raises.
 
     Attributes:
-        batch_norms: None for inference. In training, the model leaves its batch norm
-            layers here by name, so that their statistics can be read after a call.
+        batch_statistics: None for inference. In training, batch norm uses the mean and
+            variance of each batch, and leaves them here under its running tensors' names.
     """
 
-    batch_norms: dict[str, Any] | None = None
+    batch_statistics: dict[str, Any] | None = None
 
     def __init__(self, tensors: Mapping[str, Any], origin: object, hasty: bool = False) -> None:
         self._origin, self._hasty = origin, hasty

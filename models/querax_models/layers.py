@@ -52,6 +52,22 @@ def linear(
     return layer
 
 
+class BatchNorm(nnx.Module):
+    """Normalises by the statistics of each batch. With `nnx.BatchNorm` training is 10% slower."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, channels: int, epsilon: float) -> None:
+        self.gain = parameter(checkpoint.take(f"{name}.weight", channels))
+        self.checkpoint, self.name, self.epsilon = checkpoint, name, epsilon
+
+    def __call__(self, features: Features) -> Features:
+        mean, variance = features.mean(axis=(0, 1, 2)), features.var(axis=(0, 1, 2))
+        assert self.checkpoint.batch_statistics is not None
+        self.checkpoint.batch_statistics[f"{self.name}.running_mean"] = mean
+        self.checkpoint.batch_statistics[f"{self.name}.running_var"] = variance
+        scale = self.gain[...] * jax.lax.rsqrt(variance + self.epsilon)
+        return features * scale[None, None, None] - (mean * scale)[None, None, None]
+
+
 class Conv(nnx.Module):
     """A convolution, then `pool` if there is one, then a batch norm or else a bias.
 
@@ -77,12 +93,8 @@ class Conv(nnx.Module):
         kernel = checkpoint.take(f"{conv}.weight", outputs, inputs, *sides).transpose(2, 3, 1, 0)
         bias = checkpoint.take(f"{norm or conv}.bias", outputs)
         batch_norm = matrices = None
-        if norm and checkpoint.batch_norms is not None:
-            # Without momentum it keeps the last batch's statistics, which training averages.
-            batch_norm = checkpoint.batch_norms[norm] = nnx.BatchNorm(
-                outputs, momentum=0, epsilon=epsilon, use_bias=False, rngs=nnx.Rngs(0)
-            )
-            batch_norm.scale = parameter(checkpoint.take(f"{norm}.weight", outputs))
+        if norm and checkpoint.batch_statistics is not None:
+            batch_norm = BatchNorm(checkpoint, norm, outputs, epsilon)
         elif norm:
             gain, mean, variance = (
                 checkpoint.take(f"{norm}.{name}", outputs)

@@ -103,7 +103,7 @@ class _Traced(Checkpoint):
 
     def __init__(self, parameters: Tensors) -> None:
         super().__init__(parameters, "the parameters")
-        self.batch_norms: dict[str, Any] = {}
+        self.batch_statistics = {}
 
     def take(self, name: str, *shape: int) -> Any:
         return self._tensors[name]
@@ -174,7 +174,7 @@ def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
 
 def _loss(
     parameters: Tensors, images: Features, labels: Labels, recipe: Recipe
-) -> tuple[Float[Array, ""], Tensors]:
+) -> tuple[Float[Array, ""], Any]:
     """Returns the mean loss, and the batch's statistics under the names of the running ones."""
     checkpoint = _Traced(parameters)
     logits = card(recipe.model).build(checkpoint)(images)
@@ -182,11 +182,7 @@ def _loss(
         losses = optax.sigmoid_binary_cross_entropy(logits, labels)
     else:
         losses = optax.softmax_cross_entropy(logits, labels)
-    return losses.mean(), {
-        f"{name}.running_{statistic}": getattr(norm, statistic)[...]
-        for name, norm in checkpoint.batch_norms.items()
-        for statistic in ("mean", "var")
-    }
+    return losses.mean(), checkpoint.batch_statistics
 
 
 def _augment(shift: int, key: PRNGKeyArray, image: Float[Array, "h w 3"]) -> Float[Array, "h w 3"]:
