@@ -1,65 +1,70 @@
-"""Paired comparisons of distances, and the tables that show them."""
+"""Compares every attack on ResNet-20, in a table and a figure."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterator
 
+import matplotlib
 import numpy as np
-from jaxtyping import Float
+from matplotlib.figure import Figure
 
-import querax
+from benchmarks import problems, ratios, runs
+from benchmarks.data import Options
+from benchmarks.ratios import Curves
+from benchmarks.tables import Row, cell
+from querax_experiments.report import curves
 
-Distances = Float[np.ndarray, "seeds cases"]
-
-_RESAMPLES = 2000
-
-
-class Ratio(NamedTuple):
-    """A geometric mean of paired ratios, its 95% interval, and the worst case's ratio."""
-
-    mean: float
-    low: float
-    high: float
-    worst: float
-
-    def __str__(self) -> str:
-        return "-" if np.isnan(self.mean) else f"{self.mean:.2f} [{self.low:.2f}, {self.high:.2f}]"
-
-
-def distances_at(runs: Sequence[querax.Result], queries: int) -> Distances:
-    return np.stack([run.distance_at(queries) for run in runs])
-
-
-def paired_ratio(ours: Distances, theirs: Float[np.ndarray, " cases"]) -> Ratio:
-    """Compares the cases that both sides solved. The bootstrap resamples cases, not seeds."""
-    solved = np.isfinite(ours) & np.isfinite(theirs) & (theirs > 0)
-    if not solved.any():
-        return Ratio(*4 * [np.nan])
-    logs = np.ma.log(np.ma.masked_array(ours, ~solved) / theirs).mean(axis=0).compressed()
-    means = np.random.default_rng(0).choice(logs, (_RESAMPLES, len(logs))).mean(axis=1)
-    return Ratio(*np.exp([logs.mean(), *np.quantile(means, [0.025, 0.975]), logs.max()]))
+# Where an attack has several runs, each image takes its best.
+_ATTACKS = {
+    "AdaptiveGSBAK": ["adaptive_gsbak"],
+    "GSBAK": ["gsbak:reduction_factor=1"],
+    "Square": [f"square:radius={radius}" for radius in (0.3, 0.6, 1.2, 2.4)],
+    "SimBA": [f"simba:step_size={step}:first_band=32" for step in (0.025, 0.05)],
+    "PPBA": [f"ppba:step_size={step}" for step in (0.001, 0.003)],
+    "CGBA": ["cgba:reduction_factor=1"],
+    "AdaptiveSparseEvo": ["adaptive_sparseevo"],
+    "SparseEvo": ["sparseevo"],
+    "Pointwise": ["pointwise"],
+    "PW-4": ["pointwise:group_size=4"],
+    "L0HSJA": ["l0_hsja"],
+    "PGD0": ["pgd0:resolution=1:margin_loss=True"],
+}
 
 
-def queries_to_match(runs: Sequence[querax.Result], theirs: Float[np.ndarray, " cases"]) -> float:
-    """Returns the first count at which our geometric mean is at most theirs, or inf.
+def table(options: Options) -> Iterator[Row]:
+    """Gives medians at a tenth, a quarter and all of the budget, with the images solved."""
+    chosen = problems.load(options)
+    goals = {"Targeted" if "--goal=targeted" in p.flags else "Untargeted": p for p in chosen[::-1]}
+    if len(goals) < len(chosen):
+        raise ValueError("comparison takes one suite of each goal: try --suites=sparseevo_resnet20")
+    panels: dict[tuple[str, str], dict[str, Curves]] = {}
+    for name, attacks in ({a: [a] for a in options.attack} if options.attack else _ATTACKS).items():
+        row = {}
+        for goal, problem in goals.items():
+            results = [runs.measure(options, a, problem.flags, problem.cases) for a in attacks]
+            best: Curves = functools.reduce(np.minimum, results)
+            distance = best.columns.name.upper()
+            panels.setdefault((distance, goal), {})[name] = best
+            for queries in best.columns[-1] // np.array([10, 4, 1]):
+                median, solved = np.median(best[queries]), ratios.solved(best[queries])
+                row[f"{goal}, {queries}"] = f"{cell(float(median))} ({solved})"
+        yield {"Attack": name, "Distance": distance} | row
+    if options.figure:
+        with matplotlib.rc_context(curves.STYLE):
+            _draw(panels).savefig(options.figure, dpi=110)
 
-    Both are over the cases that they solved, so each of our seeds must solve all of those.
-    """
-    solved = np.isfinite(theirs) & (theirs > 0)
-    counts = np.unique(np.concatenate([run.history.queries for run in runs]))
-    goal = np.log(theirs[solved]).mean()
-    matched = (c for c in counts if np.log(distances_at(runs, c)[:, solved]).mean() <= goal)
-    return float(next(matched, np.inf))
 
-
-def successes(distances: Distances) -> str:
-    """Returns the count for each seed, or one count if they agree."""
-    counts = np.isfinite(np.atleast_2d(distances)).sum(axis=1).tolist()
-    return ", ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
-
-
-def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
-    """Prints a Markdown table, a row at a time."""
-    for index, row in enumerate(rows):
-        for line in [row, ["---"] * len(row)] * (index == 0) + [row.values()]:
-            print(f"| {' | '.join(map(str, line))} |", flush=True)
-    print()
+def _draw(panels: dict[tuple[str, str], dict[str, Curves]]) -> Figure:
+    figure = Figure(figsize=(10, 6.5))
+    for index, ((distance, goal), attacks) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(2, 2, index, title=goal, xscale="log", yscale="log")
+        axes.set_prop_cycle(color=curves.COLOURS)
+        for name, best in attacks.items():
+            axes.plot(best.columns[10:], np.median(best, axis=0)[10:], label=name)
+        axes.set(
+            xlim=(10, best.columns[-1]), xlabel="queries", ylabel=f"median {distance} distance"
+        )
+        curves.label_plainly(axes.xaxis)
+        curves.label_plainly(axes.yaxis)
+        if goal == "Targeted":
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure

@@ -1,75 +1,78 @@
-"""The ports' PyTorch originals, in channels-last layout, on images in [0, 1]."""
+"""The PyTorch originals of the built-in models, in channels-last layout, on images in [0, 1]."""
 
-from pathlib import Path
-
+import numpy as np
 import safetensors.torch
 import timm
 import torch
 import transformers
+from timm.models.resnet import BasicBlock
 from torch import nn
-from torch.nn import functional
 
 import querax_models
-import suites
+from benchmarks import data
+from benchmarks.tables import Row
+from benchmarks.workload import Workload, rate
 from querax_models.layers import IMAGENET
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-# querax runs its models at full precision too.
+# The bare JAX model runs at full precision too.
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
-class _Block(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        self.extra = (width - inputs) // 2
-        self.conv1 = nn.Conv2d(inputs, width, 3, width // inputs, 1, bias=False)
-        self.conv2 = nn.Conv2d(width, width, 3, 1, 1, bias=False)
-        self.bn1, self.bn2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
-
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        residual = self.bn2(self.conv2(self.bn1(self.conv1(features)).relu_()))
-        if self.extra:
-            features = functional.pad(features[..., ::2, ::2], (0, 0, 0, 0, self.extra, self.extra))
-        return residual.add_(features).relu_()
+def to_tensor(images: np.ndarray) -> torch.Tensor:
+    return torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2)
 
 
-class _ResNet20(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(_Block(inputs, width), _Block(width, width), _Block(width, width))
-            for inputs, width in ((16, 16), (16, 32), (32, 64))
-        )
-        self.linear = nn.Linear(64, 10)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        features = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu_())))
-        return self.linear(features.mean((2, 3)))
+def _resnet20() -> nn.Module:
+    network = nn.Sequential()
+    network.conv1, network.bn1 = nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+    network.relu = nn.ReLU(inplace=True)
+    for stage, (inputs, width) in enumerate([(16, 16), (16, 32), (32, 64)], start=1):
+        stride, extra = width // inputs, (width - inputs) // 2
+        shortcut = nn.Sequential(nn.AvgPool2d(1, stride), nn.ZeroPad3d((0, 0, 0, 0, extra, extra)))
+        first = BasicBlock(inputs, width, stride, shortcut if extra else None)
+        blocks = nn.Sequential(first, BasicBlock(width, width), BasicBlock(width, width))
+        network.add_module(f"layer{stage}", blocks)
+    network.pool, network.linear = nn.Sequential(nn.AvgPool2d(8), nn.Flatten()), nn.Linear(64, 10)
+    return network
 
 
 class Original(nn.Module):
     """Counts the rows that it is sent. Only ResNet-20 has real weights, which timing ignores."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, load: Workload) -> None:
         super().__init__()
         self.rows = 0
-        if name == "cifar10_resnet20":
-            self.network = _ResNet20()
-            file = Path(suites.SHARED.value, "weights", f"{name}.safetensors")
-            self.network.load_state_dict(safetensors.torch.load_file(file))
-        elif name == "vit_b16":
-            settings = transformers.ViTConfig(num_labels=1000)
+        if load.name == "cifar10_resnet20":
+            self.network, file = _resnet20(), data.local_weights(load.options, load.name)
+            self.network.load_state_dict(safetensors.torch.load_file(str(file)))
+        elif load.name == "vit_b16":
+            settings = transformers.ViTConfig.from_dict({"num_labels": 1000})
             self.network = transformers.ViTForImageClassification(settings)
         else:
-            self.network = timm.create_model(querax_models.card(name).hub_id.removeprefix("timm/"))
-        for field, values in IMAGENET._asdict().items():
-            self.register_buffer(field, torch.tensor(values)[:, None, None])
-        self.eval().requires_grad_(False).to(DEVICE, memory_format=torch.channels_last)
+            hub_id = str(querax_models.card(load.name).hub_id)
+            self.network = timm.create_model(hub_id.removeprefix("timm/"))
+        self.mean, self.deviation = torch.tensor(IMAGENET, device=DEVICE)[..., None, None]
+        self.eval().requires_grad_(False).to(DEVICE).to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         self.rows += len(images)
         normalised = (images - self.mean) / self.deviation
         output = self.network(normalised.contiguous(memory_format=torch.channels_last))
         return getattr(output, "logits", output)
+
+
+def port(load: Workload) -> Row:
+    """Times a built-in model against its original, three times in turn."""
+    original, batch = Original(load), to_tensor(load.images)
+
+    @torch.inference_mode()
+    def pytorch(calls: int) -> int:
+        # Each answer is read before the next call, as an attack's loop must.
+        return sum(len(original(batch).cpu()) for _ in range(calls))
+
+    seconds = load.options.seconds / 3
+    rates = [(rate(load.bare, seconds), rate(pytorch, seconds)) for _ in range(3)]
+    ours, theirs = np.median(rates, axis=0)
+    return {"querax, per second": ours, "PyTorch, per second": theirs, "Ratio": ours / theirs}

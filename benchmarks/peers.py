@@ -1,133 +1,147 @@
-"""Checks our baselines against Foolbox's and ART's, on ResNet-20 at equal counted queries."""
+"""Runs Foolbox's and ART's attacks, the peers, on ResNet-20: to check ours, and to race them."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import foolbox
 import numpy as np
-from absl import app, flags
+import pandas as pd
+import torch
 from art.attacks import evasion
-from art.estimators.classification import BlackBoxClassifierNeuralNetwork
-from scipy.special import softmax
+from art.estimators.classification import PyTorchClassifier
 
-import comparison
-import suites
-from gsbak_jax.baselines import SimBA, Square
-from querax import distances
-from querax.checks import evaluate
-from querax.eight_bit import LEVELS
-from querax.models import as_model
+from benchmarks import ratios
+from benchmarks.originals import DEVICE, Original, to_tensor
+from benchmarks.tables import Row
+from benchmarks.workload import Workload, timed
+from gsbak_jax import GSBAK, AdaptiveGSBAK
+from gsbak_jax.baselines import CGBA, SimBA, Square
+from sparseevo_jax import AdaptiveSparseEvo
 from sparseevo_jax.baselines import L0HSJA, Pointwise
-
-IMAGES = flags.DEFINE_integer("images", 12, "How many cases of each suite.")
-
-_RADIUS, _STEP, _BAND = 0.6, 0.05, 16
 
 
 @dataclasses.dataclass(frozen=True)
 class HopSkipJump(L0HSJA):
-    norm = "l2"
+    norm: ClassVar[Any] = GSBAK.norm
 
 
-class BudgetSpent(Exception):
-    pass
+# For each peer: our version of it, and our best attack in its threat model.
+_OURS: dict[str, tuple[Any, Any]] = {
+    "Pointwise": (Pointwise(1, True), AdaptiveSparseEvo()),
+    "HopSkipJump": (HopSkipJump(keep="all"), CGBA(reduction_factor=1)),
+    "Square": (Square(radius=0.6), AdaptiveGSBAK()),
+    "SimBA": (SimBA(step_size=0.05, first_band=16), AdaptiveGSBAK()),
+}
 
 
-class Referee:
-    """The model as a peer sees it. An image that the peer sends again costs it nothing."""
+def _attack(peer: str, network: Any, load: Workload, rows: Any, budget: int, racing: bool) -> Any:
+    """Attacks some rows as one batch. In a race the goal is untargeted, and runs are short."""
+    np.random.seed(0)  # noqa: NPY002 - Both libraries draw from the global generators.
+    torch.manual_seed(0)
+    if peer in ("Pointwise", "HopSkipJump"):
+        return _with_foolbox(peer, network, load, rows, racing)
+    kind: Any = evasion.SquareAttack
+    settings = {"norm": 2, "eps": 1.5 if racing else 0.6, "p_init": 0.1}
+    if peer == "SimBA":
+        kind, settings = evasion.SimBA, {"epsilon": 0.05, "freq_dim": 16}
+        network = torch.nn.Sequential(network, torch.nn.Softmax(1))
+    images, one_hot = load.images[rows].transpose(0, 3, 1, 2).copy(), np.eye(10)[load.labels[rows]]
+    model = PyTorchClassifier(network, None, images.shape[1:], 10, clip_values=(0, 1))
+    attack = kind(model, max_iter=budget // 2 if racing else budget, verbose=False, **settings)
+    return torch.tensor(attack.generate(images, one_hot), device=DEVICE)
 
-    def __init__(self, suite: suites.Suite, case: int, norm: distances.Norm, budget: int) -> None:
-        self.model, self.norm, self.budget = as_model(suites.load_model(suite.model)), norm, budget
-        self.source, self.label = LEVELS[suite.images[case]], int(suite.goal.labels[case].item())
-        self.target = None if suite.starts is None else int(suite.goal.targets[case].item())
-        self.start = None if suite.starts is None else LEVELS[suite.starts[case]]
-        self.seen: dict[bytes, np.ndarray] = {}
-        self.distance = self.first_success = np.inf
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        return np.stack([self._answer(image) for image in images.astype(np.float32)])
+def _with_foolbox(peer: str, network: Any, load: Workload, rows: Any, racing: bool) -> Any:
+    attack: Any = foolbox.attacks.HopSkipJumpAttack(steps=9 if racing else 64)
+    starts: Any = to_tensor(load.others[rows])
+    if peer == "Pointwise":
+        noise = foolbox.attacks.SaltAndPepperNoiseAttack(steps=100)
+        attack = foolbox.attacks.PointwiseAttack(noise, l2_binary_search=not racing)
+        starts = None if racing else starts
+    classes = torch.tensor((load.labels if racing else load.other_labels)[rows], device=DEVICE)
+    goal = classes if racing else foolbox.TargetedMisclassification(classes)
+    model = foolbox.PyTorchModel(network, (0, 1), DEVICE)
+    return attack.run(model, to_tensor(load.images[rows]), goal, starting_points=starts)
 
-    def _answer(self, image: np.ndarray) -> np.ndarray:
-        if (name := image.tobytes()) not in self.seen:
+
+def _distance(peer: str, image: torch.Tensor, source: np.ndarray) -> float:
+    change = image.permute(1, 2, 0).cpu().numpy() - source
+    return float(change.any(axis=-1).sum() if peer == "Pointwise" else np.linalg.norm(change))
+
+
+class _Referee(torch.nn.Module):
+    """Scores a peer on one image, and stops it at the budget. A repeated query costs nothing."""
+
+    def __init__(self, peer: str, load: Workload, row: int, budget: int, targeted: bool) -> None:
+        super().__init__()
+        self.peer, self.source, self.budget = peer, load.images[row], budget
+        classes = np.arange(10)
+        self.fooled = classes == load.other_labels[row] if targeted else classes != load.labels[row]
+        self.network, self.distance, self.first_success = Original(load), np.inf, np.inf
+        self.seen: dict[bytes, torch.Tensor] = {}
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.stack([self._answer(image.float()) for image in images])
+
+    def _answer(self, image: torch.Tensor) -> torch.Tensor:
+        if (name := image.cpu().numpy().tobytes()) not in self.seen:
             if len(self.seen) == self.budget:
-                raise BudgetSpent
-            self.seen[name] = evaluate(self.model, image[None])[0]
-            top = self.seen[name].argmax()
-            if top != self.label if self.target is None else top == self.target:
-                distance = float(distances.distance(self.norm, image, self.source))
-                self.distance = min(self.distance, distance)
+                raise InterruptedError
+            self.seen[name] = self.network(image[None])[0]
+            if self.fooled[int(self.seen[name].argmax())]:
+                self.distance = min(self.distance, _distance(self.peer, image, self.source))
                 self.first_success = min(self.first_success, len(self.seen))
         return self.seen[name]
 
 
-def with_foolbox(attack: Any) -> Callable[[Referee], Any]:
-    def run(referee: Referee) -> Any:
-        model = foolbox.NumPyModel(referee, bounds=(0, 1))
-        goal = foolbox.TargetedMisclassification(np.array([referee.target]))
-        return attack.run(model, referee.source[None], goal, starting_points=referee.start[None])
-
-    return run
+def _by_image(values: Any) -> pd.Series:
+    return pd.concat([pd.Series(values, dtype=float)], keys=[0], names=["seed", "image"])
 
 
-def with_art(kind: Any, squash: Callable[[np.ndarray], Any], **settings: Any) -> Callable[..., Any]:
-    def run(referee: Referee) -> Any:
-        model = BlackBoxClassifierNeuralNetwork(
-            lambda images: squash(referee(images)),
-            referee.source.shape,
-            nb_classes=10,
-            channels_first=False,
-            clip_values=(0, 1),
-        )
-        attack = kind(model, max_iter=referee.budget, verbose=False, **settings)
-        return attack.generate(referee.source[None].copy(), np.eye(10)[[referee.label]])
-
-    return run
-
-
-def main(_: list[str]) -> None:
-    targeted, untargeted = (s.first(IMAGES.value) for s in suites.load_suites("sparseevo_resnet20"))
-    square = with_art(evasion.SquareAttack, np.asarray, norm=2, eps=_RADIUS, p_init=0.1)
-    simba = with_art(evasion.SimBA, lambda z: softmax(z, axis=1), epsilon=_STEP, freq_dim=_BAND)
-    pairs = [
-        ("Foolbox", with_foolbox(foolbox.attacks.PointwiseAttack()), Pointwise(1, True), 3000),
-        (
-            "Foolbox",
-            with_foolbox(foolbox.attacks.HopSkipJumpAttack()),
-            HopSkipJump(keep="all"),
-            1000,
-        ),
-        ("ART", square, Square(_RADIUS), 1000),
-        ("ART", simba, SimBA(_STEP, _BAND), 1000),
-    ]
-    rows = []
-    for library, run, attack, budget in pairs:
-        suite = untargeted if attack.needs_scores else targeted
-        referees = [Referee(suite, case, attack.norm, budget) for case in range(IMAGES.value)]
-        for referee in referees:
-            np.random.seed(0)  # noqa: NPY002 - Both libraries draw from the global generator.
-            with contextlib.suppress(BudgetSpent):
-                run(referee)
-        ours = suites.measure(attack, suite, 0, budget=budget)
-        theirs, spent = np.array([(r.distance, r.first_success) for r in referees]).T
-        first = np.where(ours.found, ours.queries, np.inf)
-        rows.append(
-            {
-                "Attack": type(attack).__name__,
-                "Peer": library,
-                "Goal": "targeted" if suite.goal.is_targeted else "untargeted",
-                "Queries": budget,
-                "We solve": comparison.successes(ours.distance),
-                "They solve": comparison.successes(theirs),
-                "Our distance / theirs": comparison.paired_ratio(ours.distance[None], theirs),
-                "Our queries to succeed / theirs": (
-                    comparison.paired_ratio(first[None], spent) if attack.needs_scores else "-"
-                ),
-            }
-        )
-    comparison.print_table(rows)
+def check(load: Workload, peer: str) -> Row:
+    """Compares our version of a peer with the peer, at equal counted queries."""
+    attack, budget = _OURS[peer][0], load.options.budget or (3000 if peer == "Pointwise" else 1000)
+    targeted, scores = not attack.needs_scores, []
+    for row in range(len(load.images)):
+        referee = _Referee(peer, load, row, budget, targeted).eval()
+        with contextlib.suppress(InterruptedError):
+            _attack(peer, referee, load, [row], budget, racing=False)
+        scores.append((referee.distance, referee.first_success))
+    theirs, their_queries = map(_by_image, zip(*scores, strict=True))
+    result = load.run(attack, budget, targeted)
+    ours, our_queries = map(
+        _by_image, (result.distance, np.where(result.found, result.queries, np.inf))
+    )
+    return {
+        "Attack": peer,
+        "Queries": budget,
+        "We solve": ratios.solved(ours),
+        "They solve": ratios.solved(theirs),
+        "Our distance / theirs": ratios.ratio(ours, theirs),
+        "Our queries to succeed / theirs": "-"
+        if targeted
+        else ratios.ratio(our_queries, their_queries),
+    }
 
 
-if __name__ == "__main__":
-    app.run(main)
+def race(load: Workload, peer: str) -> Row:
+    """Times a peer, and then our best attack until it has reached the peer's distances."""
+    attack, budget, network = _OURS[peer][1], load.options.budget or 2000, Original(load)
+    results, their_seconds = timed(_attack, peer, network, load, slice(None), budget, True)
+    their_queries, fooled = network.rows, network(results).argmax(1).cpu().numpy() != load.labels
+    distances = [_distance(peer, *pair) for pair in zip(results, load.images, strict=True)]
+    theirs = _by_image(np.where(fooled, distances, np.inf))
+    ours = ratios.to_curves(load.run(attack, budget, False).history, range(len(theirs)), budget)
+    needed = ratios.queries_to_match(ours, theirs)[0]()
+    result, seconds = timed(load.run, attack, int(min(needed, budget)), False)
+    return {
+        "Peer": peer,
+        "Solved": fooled.sum(),
+        "Its queries": their_queries // len(theirs),
+        "Its rate": their_queries / their_seconds,
+        "Ours": type(attack).__name__,
+        "Our queries": needed,
+        "Our rate": result.queries.sum() / seconds,
+        "Our time / its": f"{'over ' * bool(np.isinf(needed))}{seconds / their_seconds:.2f}",
+    }

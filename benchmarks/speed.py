@@ -1,155 +1,172 @@
-"""Measures throughput, wasted rows, scaling and start-up, and compares with PyTorch and peers."""
+"""The tables of timings. Each row is a function of a `Workload`, with a process to itself."""
 
 import functools
-import importlib
 import itertools
 import multiprocessing
 import os
+import pkgutil
+import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-from absl import app, flags
+import numpy as np
+from huggingface_hub.constants import HF_HOME
 
-import comparison
-import interfaces
 import querax
 import querax_models
-import suites
-import workload
-from querax_experiments.catalog import ATTACKS, parse_attack
+from benchmarks import data
+from benchmarks.tables import Row
+from benchmarks.workload import Work, Workload, rate, timed
+from querax_experiments.catalog import parse_attack
 from querax_experiments.commands import process
+from querax_experiments.data.images import to_png
+from querax_experiments.report.outcomes import read_runs
+from querax_experiments.runs.store import RunFolder
 
-Row = dict[str, Any]
-Measurement = Callable[[], Row]
-
-_SMALL = "cifar10_resnet20"
-_MAIN_ATTACKS = ["gsbak", "adaptive_gsbak", "sparseevo", "adaptive_sparseevo"]
-# The baselines' default lengths are for 224x224.
-_SMALL_SETTINGS = {"square": ":radius=0.6", "simba": ":step_size=0.05", "ppba": ":step_size=0.003"}
-
-MODELS = flags.DEFINE_list("models", [], "In place of each table's own models.")
-CHOSEN_ATTACKS = flags.DEFINE_list("attacks", [], "In place of each table's own attacks.")
-SIZES = flags.DEFINE_list("sizes", [], "In place of each table's own numbers of images.")
-BUDGET = flags.DEFINE_integer("budget", 1000, "For the tables `rows` and `incremental`.")
-
-
-def _cells(models: list[str], sizes: list[int], attacks: list[str]) -> Iterator[tuple[Any, ...]]:
-    chosen = MODELS.value or models, map(int, SIZES.value or sizes), CHOSEN_ATTACKS.value or attacks
-    for model, size, attack in itertools.product(*chosen):
-        yield model, size, attack + _SMALL_SETTINGS.get(attack, "") * (model == _SMALL)
+INTERFACES = ("run", "step", "host", "command", "incremental")
+_PEERS = ("Pointwise", "HopSkipJump", "Square", "SimBA")
+# The functions are named in text, so that only the tables that need PyTorch import it.
+TABLES = {
+    "throughput": "speed:throughput",
+    "calls": "speed:calls",
+    "ports": "originals:port",
+    "peer_race": "peers:race",
+    "peer_check": "peers:check",
+}
 
 
-def rows_per_query(model: str, images: int, text: str) -> Row:
-    """Counts the rows that reach the model, with the default batch size and an untargeted goal."""
-    load, attack, seen = workload.load(model, images), parse_attack(text), []
+def table(options: data.Options) -> Iterator[Row]:
+    axes = [options.model or ["cifar10_resnet20"], options.limit or [8]]
+    if options.table.startswith("peer"):
+        axes.append(options.attack or _PEERS)
+        if not set(axes[-1]) <= set(_PEERS):
+            raise ValueError(f"for {options.table}, --attack is one of {', '.join(_PEERS)}")
+    elif options.table != "ports":
+        axes.append(options.attack or ["adaptive_gsbak", "adaptive_sparseevo"])
+    if options.table == "throughput":
+        axes.append(options.interface or ["run"])
+    for cell in itertools.product(*axes):
+        # In a shared process, a row would inherit compiled programs and the peak of memory.
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), process.split_cpu
+        ) as pool:
+            yield pool.submit(_row, options, *cell).result()
 
-    def counting(network: querax.JaxModel, batch: jax.Array) -> jax.Array:
-        jax.debug.callback(functools.partial(seen.append, batch.shape[0]))
-        return network(batch)
 
-    result = load.run(attack, BUDGET.value, model=querax.JaxModel(counting, load.model))
+def _row(options: data.Options, model: str, images: int, *arguments: str) -> Row:
+    measure = pkgutil.resolve_name(f"benchmarks.{TABLES[options.table]}")
+    row = measure(Workload(options, model, images), *arguments)
+    return {"Model": model, "Images": images} | row
+
+
+def throughput(load: Workload, attack: str, interface: str) -> Row:
+    """Times the bare model before and after the interface, since a machine's speed drifts."""
+    seconds = load.options.seconds
+    with tempfile.TemporaryDirectory() as home:
+        work = _work(load, attack, interface, Path(home))
+        (_, first), (few, later) = timed(work, 2), timed(work, 2)
+        before = rate(load.bare, seconds / 3)
+        budget = load.options.budget or max(round(before * seconds / len(load.images)), 12)
+        queries, taken = timed(work, budget)
+    if interface == "command":  # Its start-up has columns of its own.
+        queries, taken = queries - few, taken - later
+    bare = (before + rate(load.bare, seconds / 3)) / 2
     return {
-        "Attack": type(attack).__name__,
-        "Images": images,
-        "Stopped early": int((result.queries < BUDGET.value).sum()),
-        "Rows / counted query": f"{sum(seen) / result.queries.sum():.3f}",
+        "Attack": attack,
+        "Interface": interface,
+        "Queries": queries,
+        "Seconds": taken,
+        "First start, s": first,
+        "Later start, s": later,
+        "Peak, MB": "-" if interface == "command" else _peak_bytes() / 1e6,
+        "Bare, per second": bare,
+        "Rate / bare": f"{queries / taken / bare:.2f}",
     }
 
 
-def scaling(images: int, budget: int) -> Row:
-    run = functools.partial(workload.load(_SMALL, images).run, parse_attack("adaptive_gsbak"))
-    run(2)
-    seconds, peak = workload.timed(run, budget)[1], workload.peak_megabytes()
+def _work(load: Workload, text: str, interface: str, home: Path) -> Work:
+    """Goals are targeted, which keeps the batch full, but for `Incremental`, whose gain varies."""
+    if interface == "command":
+        return _command(load, text, home)
+    attack, model, targeted = parse_attack(text), load.model, interface != "incremental"
+    if interface == "step":
+        return _step(load, attack)
+    if interface != "run":
+        model = querax.HostModel(load.forward) if targeted else querax_models.Incremental(model)
+    run = functools.partial(load.run, attack, model=model, batch_size=load.batch_size)
+    return lambda budget: int(run(budget, targeted).queries.sum())
+
+
+def _step(load: Workload, attack: querax.Attack) -> Work:
+    def solve(copied: tuple[Any, int], rows: Any) -> jax.Array:
+        model, budget = copied
+        states = jax.vmap(lambda k, i, g, s: querax.init(attack, k, i, g, budget, s))(*rows)
+        advance = jax.vmap(lambda state: querax.step(attack, model, state)[0])
+        return jax.lax.while_loop(lambda states: ~states.done.all(), advance, states).queries
+
+    keys = jax.random.split(jax.random.key(0), len(load.images))
+    rows = load.place((keys, load.images, *load.problem(attack, True).values()), "images")
+    model, compiled = load.place(load.model), load.jit(solve)
+    return lambda budget: int(compiled((model, budget), rows).sum())
+
+
+def _command(load: Workload, attack: str, home: Path) -> Work:
+    """Launches `querax attack`, with a cache of compiled programs that is empty at first."""
+    for index, image in enumerate([*load.images, *load.others]):
+        (home / f"{index}.png").write_bytes(to_png(image))
+    sizes = {"limit": len(load.images), "batch_size": load.batch_size}
+    flags = data.model_flags(load.options, load.name, images=home, attack=attack, **sizes)
+    command = [sys.executable, "-m", "querax_experiments", "attack", "--goal=targeted", *flags]
+    environment = os.environ | {"XDG_CACHE_HOME": str(home / ".cache"), "HF_HOME": HF_HOME}
+
+    def work(budget: int) -> int:
+        out = Path(tempfile.mkdtemp(prefix=".run", dir=home))  # Hidden from the list of images.
+        subprocess.check_output([*command, f"--budget={budget}", f"--out={out}"], env=environment)
+        return int(read_runs([RunFolder(out)])[0].rows.queries.sum())
+
+    return work
+
+
+def _peak_bytes() -> int:
+    """Returns the most that the accelerator has held, or else this process."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def calls(load: Workload, attack: str) -> Row:
+    """Counts what reaches a JAX model and a host model, with an untargeted goal."""
+    jax_rows: list[int] = []
+    host_rows: list[int] = []
+
+    def on_device(model: Any, images: jax.Array) -> jax.Array:
+        jax.debug.callback(functools.partial(jax_rows.append, len(images)))
+        return model(images)
+
+    def on_host(images: np.ndarray) -> np.ndarray:
+        host_rows.append(len(images))
+        return load.forward(images)
+
+    budget = load.options.budget or 1000
+    device, host = (
+        load.run(
+            parse_attack(attack), budget, False, model=model, batch_size=load.options.batch_size
+        )
+        for model in (querax.JaxModel(on_device, load.model), querax.HostModel(on_host))
+    )
     return {
-        "Images": images,
-        "Budget": budget,
-        "Seconds": f"{seconds:.2f}",
-        "Peak, MB": f"{peak:.0f}",
+        "Attack": attack,
+        "Stopped early": (device.queries < budget).sum(),
+        "JAX rows / query": f"{sum(jax_rows) / device.queries.sum():.3f}",
+        "Host queries": host.queries.sum(),
+        "Host rows": sum(host_rows),
+        "Host calls": len(host_rows),
     }
-
-
-def incremental(model: str, images: int, text: str) -> Row:
-    load, attack, rates = workload.load(model, images), parse_attack(text), []
-    for network in (load.model, querax_models.Incremental(suites.load_model(model))):
-
-        def work(budget: int, network: Any = network) -> int:
-            return int(load.run(attack, budget, model=network).queries.sum())
-
-        compile_seconds = workload.timed(work, 2)[1]
-        # The plain model costs the same for every query, so a short run times it.
-        rates.append(workload.rate(work, BUDGET.value if rates else 30))
-    return {
-        "Model": model,
-        "Images": images,
-        "Attack": type(attack).__name__,
-        "Budget": BUDGET.value,
-        "Compile, s": f"{compile_seconds:.0f}",
-        "Incremental / plain": f"{rates[1] / rates[0]:.2f}",
-    }
-
-
-def start_up(model: str, images: int, text: str) -> Row:
-    """Times the command with a budget of 2, before and after it has cached its programs."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as home:
-        arguments = interfaces.command_line(workload.load(model, images), Path(folder))
-        command = [sys.executable, "-m", "querax_experiments", *arguments, f"--attack={text}"]
-
-        def launch(run: str) -> None:
-            own, environment = ["--budget=2", f"--out={home}/{run}"], {"XDG_CACHE_HOME": home}
-            subprocess.run(
-                command + own, env=os.environ | environment, check=True, capture_output=True
-            )
-
-        seconds = {
-            f"{run}, s": f"{workload.timed(launch, run)[1]:.0f}" for run in ("First", "Later")
-        }
-    return {"Model": model, "Attack": type(parse_attack(text)).__name__} | seconds
-
-
-def _with_pytorch(name: str, *arguments: Any) -> Row:
-    return getattr(importlib.import_module("against_pytorch"), name)(*arguments)
-
-
-def _tables() -> dict[str, list[Measurement]]:
-    def each(measure: Callable[..., Row], cells: Any) -> list[Measurement]:
-        return [functools.partial(measure, *cell) for cell in dict.fromkeys(cells)]
-
-    every_attack = _cells([_SMALL, "resnet18"], [1, 8, 64], list(ATTACKS))
-    main_attacks = _cells(["resnet50", "vit_b16"], [1, 8, 64], _MAIN_ATTACKS)
-    ports = [_SMALL, "resnet18", "resnet50", "vgg16", "inception_v3", "vit_b16"]
-    peers = ["Foolbox Pointwise", "Foolbox HopSkipJump", "ART Square", "ART SimBA"]
-    convolutional = ["resnet18", "resnet50", "vgg16"]
-    return {
-        "interfaces": each(interfaces.row, [*every_attack, *main_attacks]),
-        "rows": each(rows_per_query, _cells([_SMALL], [100], list(ATTACKS))),
-        "scaling": each(scaling, [(32, 150), (320, 150), (32, 1500)]),
-        "incremental": each(incremental, _cells(convolutional, [2], _MAIN_ATTACKS[1::2])),
-        "start_up": each(start_up, _cells(["resnet18"], [8], ["adaptive_gsbak"])),
-        "ports": each(_with_pytorch, [("port", *cell[:2]) for cell in _cells(ports, [8], [""])]),
-        "peers": each(_with_pytorch, [("peer", name) for name in peers]),
-    }
-
-
-def _alone(arguments: list[str], measure: Measurement) -> Row:
-    flags.FLAGS(arguments)
-    process.split_cpu()
-    return measure()
-
-
-def main(arguments: list[str]) -> None:
-    """Prints the tables that `arguments` name, or all. Each row has a process to itself."""
-    tables = _tables()
-    if unknown := set(arguments[1:]) - set(tables):
-        raise app.UsageError(f"there is no table {min(unknown)!r}; choose from {', '.join(tables)}")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in arguments[1:] or tables:
-            comparison.print_table(pool.imap(functools.partial(_alone, sys.argv), tables[name]))
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -1,42 +1,48 @@
-"""What the speed benchmarks share: images, goals, the bare forward pass and a stopwatch."""
+"""What a timing runs on: a model, images that it has labelled, and its bare forward pass."""
 
-import resource
-import sys
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from absl import flags
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Int, UInt8
 
 import querax
-import querax_models
-import suites
-from querax.eight_bit import LEVELS
-from querax.models import as_model
-from querax_experiments.data import folders
+from benchmarks import data
+from querax_experiments.data.folders import list_images
 from querax_experiments.data.images import read_image
-from querax_experiments.runs.classifier import top_labels
 
-IMAGES = flags.DEFINE_string("images", None, "Any image folder. The default is under --shared.")
-SECONDS = flags.DEFINE_float("seconds", 4, "About how long each timing lasts.")
-
-Work = Callable[[int], int]  # From a budget for each image to the queries made.
+Work = Callable[[int], int]  # From a budget for each image to the queries made in all.
 
 
-class Workload(NamedTuple):
-    """Model-labelled images, each with another of a different label."""
+class Workload:
+    """So many images. `others` has, for each, one with another label, as a target and start."""
 
-    name: str
-    model: querax.JaxModel
-    images: UInt8[np.ndarray, "images side side 3"]
-    labels: Int[np.ndarray, " images"]
-    others: UInt8[np.ndarray, "images side side 3"]
-    other_labels: Int[np.ndarray, " images"]
+    def __init__(self, options: data.Options, name: str, count: int) -> None:
+        self.options, self.name = options, name
+        self.model = data.load_model(name, data.local_weights(options, name))
+        # The bare model takes a full batch, split over the devices as a run splits it.
+        self.batch_size = options.batch_size or count * (options.width or 1)
+        devices = jax.local_devices()[: math.gcd(count, self.batch_size, jax.device_count())]
+        self.mesh = Mesh(np.array(devices), ("images",))
+        self._leaves, self._structure = jax.tree.flatten(self.place(self.model))
+        self._forward, self._repeat = self.jit(self._apply), self.jit(self._apply_repeatedly)
+
+        folder, side = Path(data.image_folder(options, name)), data.image_size(options, name)
+        files = np.random.default_rng(0).permutation(list_images(folder))[: max(count, 4)]
+        read = [read_image(folder / file, (side, side, 3)) / np.float32(255) for file in files]
+        # A folder with too few images is used again, shifted by a pixel.
+        pool = np.stack([np.roll(read[i % len(read)], i // len(read), 0) for i in range(count + 4)])
+        labels = self.forward(pool).argmax(axis=1)
+        others = [
+            (i + np.argmax(np.roll(labels, -i) != labels[i])) % len(pool) for i in range(count)
+        ]
+        self.images, self.labels = pool[:count], labels[:count]
+        self.others, self.other_labels = pool[others], labels[others]
+        self._batch = self.place(self._padded(self.images), "images")
 
     def problem(self, attack: querax.Attack, targeted: bool) -> dict[str, Any]:
         if not targeted:
@@ -44,99 +50,66 @@ class Workload(NamedTuple):
         goal = querax.targeted(self.other_labels, self.labels)
         return {"goal": goal, "starts": self.others if attack.needs_start else None}
 
-    def run(
-        self, attack: querax.Attack, budget: int, targeted: bool = False, **options: Any
-    ) -> querax.Result:
-        options = {"model": self.model, **self.problem(attack, targeted), **options}
-        key = jax.random.key(0)
-        return querax.run(
-            attack, images=self.images, key=key, budget=budget, check=False, **options
-        )
+    def run(self, attack: querax.Attack, budget: int, targeted: bool, **more: Any) -> querax.Result:
+        more = {
+            "model": self.model,
+            "images": self.images,
+            **self.problem(attack, targeted),
+            **more,
+        }
+        if self.options.width:
+            more["width"] = self.options.width
+        return querax.run(attack, key=jax.random.key(0), budget=budget, check=False, **more)
 
-
-def load(name: str, count: int) -> Workload:
-    """Reads so many images. A folder with too few is used again, shifted by a pixel."""
-    side, model = querax_models.card(name).image_size, as_model(suites.load_model(name))
-    default = Path(suites.SHARED.value, "data", "cifar10_test" if side == 32 else "imagenet")
-    folder, wanted = Path(IMAGES.value or default), max(count, 4)
-    files = np.random.default_rng(0).permutation(folders.list_images(folder))[:wanted]
-    read = [read_image(folder / file, (side, side, 3)) for file in files]
-    images = np.stack([np.roll(read[i % len(read)], i // len(read), 0) for i in range(wanted)])
-    batches = np.resize(images, (-(-wanted // 4), 4, side, side, 3))
-    labels = np.concatenate([top_labels(model, LEVELS[batch], 1)[:, 0] for batch in batches])
-    others = [
-        (i + np.argmax(np.roll(labels[:wanted], -i) != labels[i])) % wanted for i in range(count)
-    ]
-    return Workload(name, model, images[:count], labels[:count], images[others], labels[others])
-
-
-def _repeat(whole: tuple[querax.JaxModel, int], images: jax.Array) -> jax.Array:
-    """Loops on the device, which spares each pass its dispatch and its allocations."""
-    model, calls = whole
-
-    def again(_: jax.Array, images: jax.Array) -> jax.Array:
-        # One value depends on the output, so that no pass can be left out.
-        return images.at[:, 0, 0, 0].add(1e-30 * model(images).sum(axis=1))
-
-    return jax.lax.fori_loop(0, calls, again, images)
-
-
-class Forward:
-    """The jitted model alone, with a batch split over the devices as a run splits it."""
-
-    def __init__(self, workload: Workload) -> None:
-        self.mesh = Mesh(np.array(jax.local_devices()[: len(workload.images)]), ("images",))
-        self.split = NamedSharding(self.mesh, PartitionSpec("images"))
-        self.model = jax.device_put(workload.model, NamedSharding(self.mesh, PartitionSpec()))
-        self._images = jax.device_put(LEVELS[workload.images], self.split)
-        # Flattening the model once keeps milliseconds of Python out of each call.
-        self._leaves, structure = jax.tree.flatten(self.model)
-        self._apply = self.jit(lambda leaves, images: structure.unflatten(leaves)(images))
-        self._repeat = self.jit(_repeat)
+    def place(self, arrays: Any, *split: str) -> Any:
+        """Copies arrays to every device, or with "images", splits their rows among them."""
+        return jax.device_put(arrays, NamedSharding(self.mesh, PartitionSpec(*split)))
 
     def jit(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Compiles a function of something whole and something split."""
+        """Compiles a function of something that is copied and something that is split."""
         specs = PartitionSpec(), PartitionSpec("images")
-        sharded = jax.shard_map(
-            function, mesh=self.mesh, in_specs=specs, out_specs=specs[1], check_vma=False
+        return jax.jit(
+            jax.shard_map(
+                function, mesh=self.mesh, in_specs=specs, out_specs=specs[1], check_vma=False
+            )
         )
-        return jax.jit(sharded if self.mesh.size > 1 else function)
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        """Pads to the one compiled size, as a host model's function."""
-        padded = (
-            images if len(images) == len(self._images) else np.resize(images, self._images.shape)
-        )
-        output = self._apply(self._leaves, jax.device_put(padded, self.split))
-        return np.asarray(output)[: len(images)]
+    def forward(self, images: np.ndarray) -> np.ndarray:
+        """Evaluates any number of images, in batches of the one compiled size."""
+        batches = np.split(images, range(self.batch_size, len(images), self.batch_size))
+        outputs = [self._forward(self._leaves, self._padded(batch)) for batch in batches]
+        return np.concatenate(outputs)[: len(images)]
 
-    def work(self, calls: int) -> int:
-        self._repeat((self.model, calls), self._images).block_until_ready()
-        return calls * len(self._images)
+    def bare(self, calls: int) -> int:
+        """The `Work` of the model alone. Its loop is on the device, as a run's is."""
+        self._repeat((self._leaves, calls), self._batch).block_until_ready()
+        return calls * self.batch_size
+
+    def _padded(self, images: np.ndarray) -> np.ndarray:
+        return images[np.arange(self.batch_size) % len(images)]
+
+    def _apply(self, leaves: list[jax.Array], images: jax.Array) -> jax.Array:
+        # Passing leaves keeps milliseconds of flattening out of each call.
+        with jax.default_matmul_precision("highest"):
+            return jax.tree.unflatten(self._structure, leaves)(images)
+
+    def _apply_repeatedly(self, copied: tuple[Any, int], images: jax.Array) -> jax.Array:
+        def again(_: jax.Array, images: jax.Array) -> jax.Array:
+            # One value depends on the output, so that no pass can be left out.
+            return images.at[:, 0, 0, 0].add(1e-30 * self._apply(copied[0], images).sum(axis=1))
+
+        return jax.lax.fori_loop(0, copied[1], again, images)
 
 
-def timed(work: Callable[[Any], Any], size: Any) -> tuple[Any, float]:
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     started = time.perf_counter()
-    return work(size), time.perf_counter() - started
+    return function(*arguments), time.perf_counter() - started
 
 
-def rate(work: Work, size: int) -> float:
-    queries, seconds = timed(work, size)
-    return queries / seconds
-
-
-def size_for(work: Work, seconds: float) -> int:
-    """Warms `work` up, and returns the size at which it lasts so long."""
+def rate(work: Work, seconds: float) -> float:
+    """Warms `work` up, and returns its queries per second over at least half so long."""
     size = 1
     work(size)
-    while (taken := timed(work, size)[1]) < seconds / 10:
-        size *= 4
-    return max(round(size * seconds / taken), 1)
-
-
-def peak_megabytes() -> float:
-    """Returns the most that the accelerator has held, or else this process."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics["peak_bytes_in_use"] / 1e6
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    while (taken := timed(work, size))[1] < seconds / 2:
+        size *= 2
+    return taken[0] / taken[1]

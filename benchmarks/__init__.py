@@ -1,0 +1,1 @@
+"""The measurements that the manual publishes. docs/benchmarks.md says how to repeat them."""
