@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax import dct
-from querax.arithmetic import ordered_sum
 from querax.types import Image
 
 
@@ -38,12 +37,12 @@ class Atoms(NamedTuple):
         return (self.horizontal[:, :, None] * self.colour[:, None]).reshape(len(self.colour), -1)
 
     def coefficients(self, image: Image) -> Float[Array, " atoms"]:
-        strips = ordered_sum(jnp.outer, self.vertical.T, image.reshape(len(image), -1))
+        strips = jnp.dot(self.vertical, image.reshape(len(image), -1), precision="highest")
         return jnp.sum(strips * self._rows(), axis=1)
 
     def combine(self, coefficients: Float[Array, " atoms"]) -> Image:
         rows = coefficients[:, None] * self._rows()
-        image = ordered_sum(jnp.outer, self.vertical, rows)
+        image = jnp.dot(self.vertical.T, rows, precision="highest")
         return image.reshape(len(image), -1, self.colour.shape[1])
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from querax import select
-from querax.types import Count, Flag, Scalar
+from querax.types import Count, Flag, Real, Scalar
 
 _MOST_SWEEPS = 40
 _MOST_BISECTIONS = 100
@@ -87,7 +87,7 @@ class Outcome(NamedTuple):
     finished: Flag
 
 
-def narrow(bracket: Bracket, adversarial: Flag, radius: Scalar, tolerance: float) -> Outcome:
+def narrow(bracket: Bracket, adversarial: Flag, radius: Scalar, tolerance: Real) -> Outcome:
     """Takes the answer for the middle of `bracket`."""
     path, middle = bracket.path, bracket.middle
     narrowed = select(

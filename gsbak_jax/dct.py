@@ -5,11 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from querax.arithmetic import ordered_sum, sample
+from querax.noise import sample
 from querax.types import Image, Key
-
-# Up to so many frequencies, a sum in a fixed order costs little more than a matrix product.
-_FEW_FREQUENCIES = 8
 
 
 def basis(size: int, frequencies: int | None = None) -> Float[np.ndarray, "frequencies size"]:
@@ -22,25 +19,8 @@ def basis(size: int, frequencies: int | None = None) -> Float[np.ndarray, "frequ
 def inverse(coefficients: Float[Array, "rows columns channels"], height: int, width: int) -> Image:
     """Returns the image with these lowest coefficients, and no higher ones."""
     rows, columns, _ = coefficients.shape
-    if max(rows, columns) <= _FEW_FREQUENCIES:
-        return ordered_inverse(coefficients, height, width)
     vertical, horizontal = basis(height, rows), basis(width, columns)
     return jnp.einsum("uy,uvc,vx->yxc", vertical, coefficients, horizontal, precision="highest")
-
-
-def ordered_inverse(
-    coefficients: Float[Array, "rows columns channels"], height: int, width: int
-) -> Image:
-    """As `inverse`, but rounding alike at every batch size."""
-    for axis, size in ((1, width), (0, height)):
-        cosines = jnp.asarray(basis(size, coefficients.shape[axis]))
-        waves = ordered_sum(_outer, cosines, jnp.moveaxis(coefficients, axis, 0))
-        coefficients = jnp.moveaxis(waves, 0, axis)
-    return coefficients
-
-
-def _outer(wave: Float[Array, " size"], plane: Float[Array, "a b"]) -> Float[Array, "size a b"]:
-    return wave[:, None, None] * plane[None]
 
 
 def low_frequency_noise(key: Key, shape: tuple[int, ...], reduction_factor: int) -> Image:

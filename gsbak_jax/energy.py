@@ -6,13 +6,13 @@ Each factor is a smoothed mean of the squared slopes seen so far, divided by the
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax.atoms import Basis
-from querax.arithmetic import ordered_sum
-from querax.types import Count, Image, Scalar
+from querax.types import Image, Scalar
 
 PerAtom = Float[Array, " atoms"]
 Spectrum = Float[Array, "side side channels"]
@@ -34,31 +34,25 @@ class Mean(NamedTuple):
         return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
 
     def add(self, cells: tuple[Array, ...], values: PerAtom, shares: PerAtom) -> "Mean":
-        def placed(cell: Count, amounts: Float[Array, " 2"]) -> Float[Array, "2 cells"]:
-            here = jnp.arange(self.total.size, dtype=jnp.int32) == cell
-            return jnp.where(here[None], amounts[:, None], 0)
-
         flat = jnp.ravel_multi_index(cells, self.total.shape, mode="clip")
-        sums = ordered_sum(placed, flat, jnp.stack([shares * values, shares], axis=1))
+        # A scatter would add in an order that depends on a GPU's timing.
+        places = jax.nn.one_hot(flat, self.total.size, dtype=jnp.float32)
+        sums = jnp.dot(jnp.stack([shares * values, shares]), places, precision="highest")
         total, weight = sums.reshape(2, *self.total.shape)
         return Mean(self.total + total, self.weight + weight)
 
     def value(self, blur: float, prior_weight: float) -> Float[Array, "rows columns layers"]:
-        blurred = _blur_rows(_blur_rows(jnp.stack(self, axis=3), blur), blur)
-        total, weight = jnp.unstack(blurred, axis=3)
+        rows, columns = (_blur(side, blur) for side in self.total.shape[:2])
+        total, weight = jnp.einsum(
+            "yu,syxl,xv->suvl", rows, jnp.stack(self), columns, precision="highest"
+        )
         return (total + prior_weight) / (weight + prior_weight)
 
 
-def _blur_rows(
-    grid: Float[Array, "y x layers 2"], deviation: float
-) -> Float[Array, "x y layers 2"]:
-    """Blurs along the first axis, and swaps it with the second."""
-    places = np.arange(len(grid))
+def _blur(side: int, deviation: float) -> Float[np.ndarray, "side side"]:
+    places = np.arange(side)
     weights = np.exp(-0.5 * ((places[:, None] - places) / deviation) ** 2)
-    weights = jnp.asarray((weights / weights.sum(axis=0)).astype(np.float32))
-    return ordered_sum(
-        lambda spread, row: spread[None, :, None, None] * row[:, None], weights, grid
-    )
+    return (weights / weights.sum(axis=0)).astype(np.float32)
 
 
 class Energy(NamedTuple):

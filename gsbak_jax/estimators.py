@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from querax import Answer, Goal
-from querax.arithmetic import rounded
 from querax.types import Flag, Image, Scalar
 
 
@@ -126,4 +125,4 @@ def accumulate(total: Image, largest: Scalar, weight: Scalar, probe: Image) -> t
     new_largest = jnp.maximum(largest, jnp.abs(weight))
     divisor = jnp.where(new_largest > 0, new_largest, 1)
     share = jnp.where(new_largest > 0, weight / divisor, 1)
-    return rounded(largest / divisor * total) + rounded(share * probe), new_largest
+    return largest / divisor * total + share * probe, new_largest

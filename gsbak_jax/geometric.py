@@ -12,11 +12,10 @@ from jaxtyping import Array
 from gsbak_jax import boundary, dct, estimators
 from gsbak_jax.estimators import Reading
 from querax import Attack, Goal, Status, Task, select, when
-from querax.arithmetic import dot, rounded
-from querax.distances import length, unit
+from querax.distances import dot, length, unit
 from querax.settings import require_integer, require_positive
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Key, Scalar
+from querax.types import Count, Flag, Image, Key, Real, Scalar, Whole
 
 # The search has stalled after so many probes in a row that leave the margin as it was.
 _PATIENCE = 300
@@ -56,10 +55,10 @@ class Geometric(Attack[Search]):
     """The search for ever closer boundary points. `GSBAK` describes the settings."""
 
     reduction_factor: int = 4
-    base_probes: int = 30
-    probe_scale: float = 2e-4
-    tolerance: float = 1e-4
-    input_scale: float = 0.226
+    base_probes: Whole = 30
+    probe_scale: Real = 2e-4
+    tolerance: Real = 1e-4
+    input_scale: Real = 0.226
 
     norm = "l2"
 
@@ -78,7 +77,7 @@ class Geometric(Attack[Search]):
         """Returns a probe's weight in the estimate of the gradient."""
 
     @abc.abstractmethod
-    def _stride(self) -> float:
+    def _stride(self) -> Real:
         """Returns the length of a step of the walk, or the growth of noise that replaces it."""
 
     def _expects_curvature(self, goal: Goal) -> bool:
@@ -110,13 +109,23 @@ class Geometric(Attack[Search]):
         origin = Point(task.origin, self._read(answer, task.goal)[0])
         return search._replace(anchor=origin, kept=origin)
 
+    def _probes_left(self, search: Search) -> Count:
+        rounds = jnp.maximum(search.boundary_points, 1).astype(jnp.float32)
+        return (jnp.float32(self.base_probes) * jnp.sqrt(rounds)).astype(jnp.int32) - search.probes
+
+    def round_size(self, shape: tuple[int, ...]) -> None:
+        return None
+
+    def independent_queries(self, search: Search, task: Task) -> Count:
+        return jnp.where(search.phase == Phase.PROBE, self._probes_left(search), 1)
+
     def ask(self, search: Search, task: Task) -> Image:
         anchor = search.anchor.image
         offset = anchor - task.source
         along, across = boundary.coordinates(search.bracket)
-        sideways = rounded(across * length(offset) * search.direction)
-        on_path = task.source + rounded(along * offset) + sideways
-        probe = anchor + rounded(self.smallest_probe(task.key, anchor.shape))
+        sideways = across * length(offset) * search.direction
+        on_path = task.source + along * offset + sideways
+        probe = anchor + self.smallest_probe(task.key, anchor.shape)
         query = jnp.where(search.phase == Phase.PROBE, probe, on_path)
         stride = self._stride() * self.input_scale
         if not self.needs_start:
@@ -124,7 +133,7 @@ class Geometric(Attack[Search]):
 
         def noisy(_: Image, key: Key, draws: Count) -> Image:
             noise = jax.random.normal(key, anchor.shape, jnp.float32)
-            return task.source + rounded(stride * (draws + 1).astype(jnp.float32) * noise)
+            return task.source + stride * (draws + 1).astype(jnp.float32) * noise
 
         return when(search.phase == Phase.NOISE, noisy, query, task.key, search.probes)
 
@@ -158,8 +167,7 @@ class Geometric(Attack[Search]):
             probes=search.probes + 1,
             ignored_probes=jnp.where(responded, 0, search.ignored_probes + 1),
         )
-        rounds = jnp.maximum(search.boundary_points, 1).astype(jnp.float32)
-        enough = search.probes >= jnp.floor(self.base_probes * jnp.sqrt(rounds)).astype(jnp.int32)
+        enough = self._probes_left(search) <= 0
         return select(enough, self._follow_gradient(search, task), search)
 
     def _follow_gradient(self, search: Search, task: Task) -> Search:
@@ -169,7 +177,7 @@ class Geometric(Attack[Search]):
 
         outwards = unit(search.anchor.image - task.source)
         cosine = dot(gradient, outwards)
-        sideways = gradient - rounded(cosine * outwards)
+        sideways = gradient - cosine * outwards
         sine = length(sideways)
         searching = search._replace(
             phase=jnp.int32(Phase.SEARCH),
@@ -228,6 +236,3 @@ class Geometric(Attack[Search]):
     def smallest_probe(self, key: Key, shape: tuple[int, ...]) -> Image:
         noise = dct.low_frequency_noise(key, shape, self.reduction_factor)
         return self.probe_scale * self.input_scale * noise
-
-    def for_8_bit(self) -> None:
-        return None

@@ -10,7 +10,7 @@ from gsbak_jax.estimators import Reading
 from gsbak_jax.geometric import Geometric, Search
 from querax import Answer, Goal, Task
 from querax.settings import require_choice, require_positive
-from querax.types import Flag, Scalar
+from querax.types import Flag, Real, Scalar
 
 _NOISE_GROWTH = 0.03
 
@@ -38,11 +38,15 @@ class GSBAK(Geometric):
         initialization: "random" replaces the walk by ever more noise, or for a targeted
             goal by a bisection from a start (A.4).
 
+    Example:
+        >>> querax.run(GSBAK(), model, images, goal, key=key, budget=300).found.tolist()
+        [True, True]
+
     Reference:
         Reza, Jin, Wu and Dai, "GSBA^K: top-K Geometric Score-based Black-box Attack", 2025.
     """
 
-    step_size: float = 6.0
+    step_size: Real = 6.0
     walk_method: int | None = None
     boundary_approach: int | None = None
     adversarial_only: bool = False
@@ -56,7 +60,7 @@ class GSBAK(Geometric):
         require_choice("walk_method", self.walk_method, (None, *estimators.WALK_METHODS))
         approaches = (None, *estimators.BOUNDARY_APPROACHES)
         require_choice("boundary_approach", self.boundary_approach, approaches)
-        require_choice("adversarial_only", self.adversarial_only, (True, False))
+        require_choice("adversarial_only", self.adversarial_only)
         require_choice("initialization", self.initialization, ("gradient", "random"))
 
     @property
@@ -68,7 +72,7 @@ class GSBAK(Geometric):
         estimators.choose(task.goal, self.walk_method, self.boundary_approach)
         return super().init(task)
 
-    def _stride(self) -> float:
+    def _stride(self) -> Real:
         return _NOISE_GROWTH if self.needs_start else self.step_size
 
     def _read(self, answer: Answer, goal: Goal) -> tuple[Reading, Flag]:

@@ -3,16 +3,24 @@
 from querax.answers import Answer
 from querax.attack import Attack, Task
 from querax.control import select, when
+from querax.distances import L0, L2, LINF, Distance
 from querax.driver import Info, State, ask, init, step, tell
 from querax.goals import Goal, targeted, untargeted
 from querax.models import HostModel, JaxModel
 from querax.result import History, Result
-from querax.session import Interrupted, Session, run
+from querax.running import run
+from querax.session import Interrupted, Session
+from querax.settings import static
 from querax.status import Status
+from querax.wrapper import Wrapper
 
 __all__ = [
+    "L0",
+    "L2",
+    "LINF",
     "Answer",
     "Attack",
+    "Distance",
     "Goal",
     "History",
     "HostModel",
@@ -24,10 +32,12 @@ __all__ = [
     "State",
     "Status",
     "Task",
+    "Wrapper",
     "ask",
     "init",
     "run",
     "select",
+    "static",
     "step",
     "targeted",
     "tell",

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from querax.goals import Goal
 from querax.types import Flag, Image, Scalar, Scores
@@ -22,12 +22,16 @@ class Answer(NamedTuple):
     """What a score-based attack hears. A label-only attack hears `adversarial` alone.
 
     Attributes:
-        adversarial: Whether the query meets the goal. Ties, NaN and inf never do.
+        adversarial: Whether the query meets the goal. Ties never do, nor does an answer
+            that is not `valid`.
         logits: The scores on a scale that does not saturate; zeros if not `valid`.
+            Classes that are not `visible` share a finite value below all others.
         probabilities: The scores in [0, 1].
         margin: `goal.margin(logits)`.
         clearance: The margin above which the driver records a success.
-        valid: Whether the output was finite.
+        valid: Whether the output was usable: it has no NaN or +inf, and shows some class.
+        visible: The classes whose scores the model shows. It hides the others with -inf, a
+            probability of 0, or one lowest value that they all share.
         gradient: That of the attack's `objective`, for a white-box attack alone.
     """
 
@@ -37,6 +41,7 @@ class Answer(NamedTuple):
     margin: Scalar
     clearance: Scalar
     valid: Flag
+    visible: Bool[Array, " classes"]
     gradient: Image | None = None
 
 
@@ -69,25 +74,39 @@ def judge(output: Array, outputs: Outputs, goal: Goal, clearance: Scalar | float
         )
     if goal.k >= len(output):
         raise ValueError(f"K = {goal.k} is too large for a model with {len(output)} classes")
-    valid = jnp.all(jnp.isfinite(output))
-    scores = jnp.where(valid, output.astype(jnp.float32), 0)
-    logits = to_logits(scores, outputs)
+    scores = output.astype(jnp.float32)
+    valid = jnp.all(scores < jnp.inf) & jnp.any(scores > _nothing(outputs))
+    scores = jnp.where(valid, scores, 0)
+    logits, visible = to_logits(scores, outputs), _visible(scores, outputs) & valid
     probabilities = jax.nn.softmax(logits) if outputs == "logits" else scores
     margin = goal.margin(logits)
     clearance = clearance + RELATIVE_CLEARANCE * jnp.abs(jnp.max(logits))
-    answer = Answer(margin > 0, logits, probabilities, margin, clearance, valid)
+    answer = Answer(margin > 0, logits, probabilities, margin, clearance, valid, visible)
     return Verdict(margin > 0, margin > clearance, valid, goal.is_possible(len(output)), answer)
 
 
-def to_logits(scores: Array, outputs: Outputs) -> Array:
-    """Undoes softmax or sigmoid, up to a shift. Saturated scores stay finite."""
-    if outputs == "logits":
-        return scores
-    tiny = jnp.finfo(jnp.float32).tiny
-    logits = jnp.log(jnp.maximum(scores, tiny))
+def to_logits(scores: Scores, outputs: Outputs) -> Scores:
+    """Undoes softmax or sigmoid, up to a shift. Saturated and hidden scores stay finite."""
+    logits, visible = scores, _visible(scores, outputs)
+    if outputs != "logits":
+        logits = jnp.log(jnp.maximum(scores, jnp.finfo(jnp.float32).tiny))
     if outputs == "sigmoid":
-        return logits - jnp.log(jnp.maximum(1 - scores, 2.0**-25))
-    return logits
+        logits -= jnp.log(jnp.maximum(1 - scores, 2.0**-25))
+    highest = jnp.max(logits)
+    lowest = jnp.min(jnp.where(visible, logits, highest))
+    gap = jnp.where(highest > lowest, highest - lowest, jnp.maximum(1e-3 * jnp.abs(lowest), 1))
+    return jnp.where(visible | ~jnp.any(visible), logits, lowest - gap)
+
+
+def _nothing(outputs: Outputs) -> float:
+    """Returns the score of a class that is ruled out. A sigmoid of 0 is only a low score."""
+    return 0.0 if outputs == "probabilities" else -jnp.inf
+
+
+def _visible(scores: Scores, outputs: Outputs) -> Bool[Array, " classes"]:
+    is_lowest = scores == jnp.min(scores)
+    is_filler = is_lowest & (jnp.sum(is_lowest) > 1) & ~jnp.all(is_lowest)
+    return (scores > _nothing(outputs)) & ~is_filler
 
 
 def _judge_labels(output: Array, goal: Goal) -> Verdict:

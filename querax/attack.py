@@ -1,20 +1,25 @@
 """The contract between the driver and an attack."""
 
 import abc
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+import dataclasses
+from typing import Any, ClassVar, Generic, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from querax.distances import Norm
+from querax import distances
 from querax.goals import Goal
+from querax.settings import register_settings, static
 from querax.status import Status
-from querax.types import Count, Flag, Image, Key, Scalar, Scores
+from querax.types import Count, Flag, Image, Key, Scalar, Scores, Whole
 
 Search = TypeVar("Search")
 
 
-class Task(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Task:
     """What an attack may know about its problem.
 
     Attributes:
@@ -24,6 +29,7 @@ class Task(NamedTuple):
         key: A PRNG key that is new for each query. `ask` and `tell` get the same one.
         queries: How many queries came before this one.
         budget: How many queries may be made in all.
+        quantize: Whether only 8-bit images count as results.
     """
 
     source: Image
@@ -32,6 +38,9 @@ class Task(NamedTuple):
     key: Key
     queries: Count
     budget: Count
+    quantize: bool = static(False)
+
+    replace = dataclasses.replace
 
     @property
     def origin(self) -> Image:
@@ -42,21 +51,47 @@ class Task(NamedTuple):
 class Attack(abc.ABC, Generic[Search]):
     """A state machine for one image, which never calls the model.
 
-    An attack is a frozen dataclass of settings. All that changes is in its `Search`,
-    a pytree of fixed shapes. The driver queries the source and the start, then
+    An attack is a frozen dataclass of settings, and a pytree: floats, arrays and models
+    are traced, while integers, booleans and words are static. All that changes is in its
+    `Search`, a pytree of fixed shapes. The driver queries the source and the start, then
     alternates `ask` and `tell`. It clips and counts each query, and keeps the best.
 
     Attributes:
-        norm: The distance to minimise.
+        norm: The distance to minimise: "l2", "l0", "linf" or a `Distance`.
         needs_scores: If true, `tell` hears an `Answer`. If false, it hears only a
             boolean: whether the query met the goal.
         needs_gradient: If true, the attack is white-box: each `Answer` holds the gradient
             of `objective` at the query.
+        survives_rounding: Whether it works with every query rounded to 8 bits. If not,
+            `quantize` leaves its queries alone, and looks for 8-bit results between them.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Noise(querax.Attack):
+        ...     deviation: float = 0.5
+        ...     norm, needs_scores = "l2", False
+        ...     def init(self, task): return ()
+        ...     def tell(self, search, task, query, answer): return ()
+        ...     def ask(self, search, task):
+        ...         return task.source + self.deviation * jax.random.normal(task.key, (8, 8, 3))
+        >>> querax.run(Noise(), model, images, goal, key=key, budget=50).found.tolist()
+        [True, True]
     """
 
-    norm: ClassVar[Norm]
-    needs_scores: ClassVar[bool]
-    needs_gradient: ClassVar[bool] = False
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        register_settings(cls)
+
+    # A subclass may set these as plain class attributes.
+    norm: ClassVar[Any]
+    needs_scores: ClassVar[Any]
+    needs_gradient: ClassVar[Any] = False
+    survives_rounding: ClassVar[Any] = False
+
+    @property
+    def distance(self) -> distances.Distance:
+        """The distance that `norm` stands for."""
+        return distances.by_name(self.norm)
 
     @property
     def needs_start(self) -> bool:
@@ -67,9 +102,23 @@ class Attack(abc.ABC, Generic[Search]):
     def init(self, task: Task) -> Search:
         """Returns the first search state. Raises if the settings do not fit the task."""
 
+    def hear_source(self, search: Search, task: Task, answer: Any) -> Search:
+        """Hears the answer for the source, which is the first query."""
+        return search
+
     def begin(self, search: Search, task: Task, answer: Any) -> Search:
         """Hears the answer for `task.origin`, before the first `ask`."""
         return search
+
+    def resume(self, search: Search, task: Task, image: Image, answer: Any) -> Search:
+        """Moves a search that has just begun to `image`, which another search found.
+
+        By default the image becomes the start, unless that would change the search's shapes.
+        """
+        task = task.replace(start=image)
+        resumed = self.begin(self.init(task), task, answer)
+        structures = {jax.tree.structure(tree) for tree in (search, resumed)}
+        return resumed if len(structures) == 1 else search
 
     @abc.abstractmethod
     def ask(self, search: Search, task: Task) -> Image:
@@ -78,6 +127,21 @@ class Attack(abc.ABC, Generic[Search]):
     @abc.abstractmethod
     def tell(self, search: Search, task: Task, query: Image, answer: Any) -> Search:
         """Hears the answer for `query`, which is what `ask` returned after clipping."""
+
+    def round_size(self, shape: tuple[int, ...]) -> int | None:
+        """Returns how many independent queries come together, or None if that varies."""
+        return 1
+
+    def independent_queries(self, search: Search, task: Task) -> Whole:
+        """Counts the next queries that can be asked before any of them is answered."""
+        return 1
+
+    def skip(self, search: Search, count: Count) -> Search:
+        """Returns the search as `ask` must see it after `count` of the independent queries.
+
+        Queries that differ only by `task.key` need no change.
+        """
+        return search
 
     def status(self, search: Search) -> Count:
         """Returns anything but `Status.RUNNING` to stop before the budget does."""
@@ -102,11 +166,3 @@ class Attack(abc.ABC, Generic[Search]):
     def smallest_probe(self, key: Key, shape: tuple[int, ...]) -> Image | None:
         """Returns a change that the scores must resolve, if the attack depends on one."""
         return None
-
-    def for_8_bit(self) -> "Attack | None":
-        """Returns the variant to run when every query is rounded to 8 bits.
-
-        None says that the attack cannot work that way. It then keeps its float queries,
-        and `EightBitSearch` looks for 8-bit results between them.
-        """
-        return self

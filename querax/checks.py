@@ -3,17 +3,18 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from querax import inputs
 from querax.answers import CLEARANCE, Outputs, judge, to_logits
 from querax.attack import Attack
-from querax.eight_bit import LEVELS
+from querax.compiling import compiled
 from querax.goals import Goal
+from querax.levels import LEVELS
 from querax.models import HostModel, JaxModel, Model
 
 _ROWS = 3
@@ -43,10 +44,20 @@ def evaluate(model: Model, images: Float[np.ndarray, "b h w c"]) -> np.ndarray:
     """Returns the outputs of either kind of model, as the driver would compute them."""
     if isinstance(model, HostModel):
         return model(images)
-    return np.asarray(forward(model, images))
+    return np.asarray(_forward(model, images))
 
 
-forward = jax.jit(JaxModel.__call__)
+_forward = compiled(JaxModel.__call__)
+
+
+@compiled
+def _to_logits(scores: Any, *, outputs: Outputs) -> Any:
+    return jax.vmap(lambda row: to_logits(row, outputs))(scores)
+
+
+@compiled
+def _smallest_probe(attack: Attack, *, shape: tuple[int, ...]) -> Any:
+    return attack.smallest_probe(jax.random.key(0), shape)
 
 
 def check_model(
@@ -71,7 +82,7 @@ def check_model(
     if model.outputs != "labels":
         inputs.require_classes(goal, output.shape[1])
     rounding = _check_repeatable(counted, rows, output, model.outputs)
-    probe = attack.smallest_probe(jax.random.key(0), rows.shape[1:])
+    probe = _smallest_probe(attack, shape=rows.shape[1:])
     if probe is not None and model.outputs != "labels":
         _check_resolution(counted, rows, np.asarray(probe), type(attack).__name__)
     return Checks(queries, max(CLEARANCE, _NOISE_MULTIPLE * rounding))
@@ -99,8 +110,8 @@ def _check_repeatable(
     if outputs == "labels":
         return 0.0
     _check_kind(np.concatenate([output, among_others]).astype(np.float64), outputs)
-    scores = jnp.asarray(np.stack([output[0], alone[0], among_others[-1]]), jnp.float32)
-    logits = np.asarray(to_logits(scores, outputs))
+    scores = np.stack([output[0], alone[0], among_others[-1]]).astype(np.float32)
+    logits = np.asarray(_to_logits(scores, outputs=outputs))
     # Low-ranked classes decide nothing, and their logarithms magnify rounding.
     shifts = np.ptp(logits[:, np.argsort(-logits[0])[:10]], axis=0)
     return float(np.max(shifts, where=np.isfinite(shifts), initial=0))
@@ -141,7 +152,7 @@ def _check_resolution(evaluate: _Evaluate, rows: np.ndarray, probe: np.ndarray, 
     below, at, above = (
         evaluate(np.clip(centres + sign * probe, 0, 1)).astype(np.float64) for sign in (-1, 0, 1)
     )
-    finite = np.isfinite(below + at + above)
+    finite = np.isfinite(below) & np.isfinite(at) & np.isfinite(above)
     rise, fall = above[finite] - at[finite], at[finite] - below[finite]
     remedy = "use full float32 (in PyTorch, turn TF32 off), or use AdaptiveGSBAK"
     if 2 * np.count_nonzero(rise) < rise.size:

@@ -1,6 +1,7 @@
 """Calls a model on a batch of queries, with the backward pass that a white-box attack needs."""
 
-import functools
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,9 +11,14 @@ from jaxtyping import Array
 
 from querax.answers import Outputs, to_logits
 from querax.attack import Attack
+from querax.compiling import compiled
 from querax.goals import Goal
 from querax.models import HostModel, Model
 from querax.types import Scalar
+
+
+class ModelFailure(RuntimeError):
+    """A host model raised the error that is this one's cause."""
 
 
 def require_access(attack: Attack, model: Model) -> None:
@@ -27,22 +33,35 @@ def require_access(attack: Attack, model: Model) -> None:
 def consult(attack: Attack, model: Model, queries: Any, goals: Goal) -> tuple[Any, Any]:
     """Returns the model's outputs, and the gradients of the attack's objective or None."""
     require_access(attack, model)
-    if not attack.needs_gradient:
-        return model(queries), None
     if not isinstance(model, HostModel):
+        if not attack.needs_gradient:
+            return model(queries), None
         output, pull_back = jax.vjp(model, queries)
-        return output, pull_back(_output_gradient(attack, model.outputs, output, goals))[0]
-    assert model.backward is not None
-    scores = model(queries)
-    slopes = np.array(_output_gradient(attack, model.outputs, scores, goals))
-    gradient = np.array(model.backward(np.array(queries), slopes), np.float32)
-    if gradient.shape != queries.shape:
-        raise ValueError(f"`backward` must return {queries.shape}, not {gradient.shape}")
+        return output, pull_back(_output_gradient(attack, output, goals, outputs=model.outputs))[0]
+
+    if isinstance(queries, jax.core.Tracer):
+        raise ValueError("a HostModel cannot be traced: use `run`, or `ask` and `tell`")
+    with _blaming_the_model():
+        scores = model(queries)
+    if not attack.needs_gradient or model.backward is None:
+        return scores, None
+    slopes = np.array(compiled(_output_gradient)(attack, scores, goals, outputs=model.outputs))
+    with _blaming_the_model():
+        gradient = np.array(model.backward(np.array(queries), slopes), np.float32)
+        if gradient.shape != queries.shape:
+            raise ValueError(f"`backward` must return {queries.shape}, not {gradient.shape}")
     return scores, gradient
 
 
-@functools.partial(jax.jit, static_argnames=("attack", "outputs"))
-def _output_gradient(attack: Attack, outputs: Outputs, output: Array, goals: Goal) -> Array:
+@contextlib.contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ModelFailure(f"the model raised {type(error).__name__}: {error}") from error
+
+
+def _output_gradient(attack: Attack, output: Array, goals: Goal, *, outputs: Outputs) -> Array:
     def objective(row: Array, goal: Goal) -> Scalar:
         return attack.objective(to_logits(row.astype(jnp.float32), outputs), goal)
 

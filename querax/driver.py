@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from querax import distances, eight_bit, inputs
+from querax import inputs
 from querax.answers import CLEARANCE, Answer, Outputs, Verdict, judge
 from querax.attack import Attack, Task
 from querax.consulting import consult
-from querax.control import select
+from querax.control import constant, select, varying_like, when
+from querax.eight_bit import EightBitSearch
 from querax.goals import Goal
-from querax.models import as_model
+from querax.levels import is_8_bit
+from querax.models import JaxModel, as_model
 from querax.settings import require_integer
 from querax.status import Status, first_status
-from querax.types import Count, Flag, Image, Key, Scalar
+from querax.types import Count, Flag, Image, Key, Real, Scalar, Whole
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +33,7 @@ class State:
         distance: The distance of `best`; inf until there is one.
         status: A `Status` code.
         clearance: The least margin with which a success is recorded.
-        quantize: Whether only 8-bit images are recorded.
+        restarted_at: The queries made by an earlier search, if this one follows one.
     """
 
     task: Task
@@ -40,7 +42,9 @@ class State:
     distance: Scalar
     status: Count
     clearance: Scalar
-    quantize: bool = dataclasses.field(metadata={"static": True})
+    restarted_at: Count | None = None
+
+    replace = dataclasses.replace
 
     @property
     def queries(self) -> Count:
@@ -71,16 +75,34 @@ class Info(NamedTuple):
     distance: Scalar
 
 
+class _Opening(NamedTuple):
+    """Says which of the driver's own queries is next, if any. They precede the attack's."""
+
+    at_source: Flag
+    at_origin: Flag  # The start if there is one, and else the source.
+    at_best: Flag  # The best image of an earlier search.
+
+    @classmethod
+    def of(cls, state: State) -> "_Opening":
+        earlier = 0 if state.restarted_at is None else state.restarted_at
+        age, origin = state.queries - earlier, int(state.task.start is not None)
+        return cls(age == 0, age == origin, (age == origin + 1) & (earlier > 0) & state.found)
+
+    @property
+    def is_over(self) -> Flag:
+        return ~(self.at_source | self.at_origin | self.at_best)
+
+
 def init(
     attack: Attack,
     key: Key,
     image: Any,
     goal: Goal,
-    budget: int | Count = 5000,
+    budget: Whole = 5000,
     start: Any = None,
     *,
     quantize: bool = False,
-    clearance: float | Scalar = CLEARANCE,
+    clearance: Real = CLEARANCE,
 ) -> State:
     """Returns the state of an attack on one image, before any query.
 
@@ -93,10 +115,15 @@ def init(
         start: An image that meets the goal. Targeted label-only attacks need one.
         quantize: Whether the result must be an 8-bit image.
         clearance: The least margin, in logits, with which a success is recorded.
+
+    Example:
+        >>> state = querax.init(RandomWalk(), key, images[0], querax.untargeted(labels[0]))
+        >>> int(state.queries), bool(state.found)
+        (0, False)
     """
     inputs.require_attack(attack)
-    if not isinstance(budget, jax.Array):
-        require_integer("budget", budget, minimum=0)
+    require_integer("budget", budget, minimum=0)
+    attack, image, start, clearance = constant((attack, image, start, clearance))
     source, valid = inputs.one_image("image", image)
     if start is not None:
         start, start_is_valid = inputs.one_image("start", start, source.shape)
@@ -107,27 +134,53 @@ def init(
             f"with a targeted goal {type(attack).__name__} needs a start: give `starts`, "
             "images that the model puts in the target classes"
         )
-    task = Task(source, start, goal, inputs.typed_key(key), jnp.int32(0), jnp.int32(budget))
-    # This key is one that no query gets.
-    first_task = task._replace(key=jax.random.fold_in(task.key, 2**31))
+    key = inputs.typed_key(key)
+    task = varying_like(
+        Task(source, start, goal, key, jnp.int32(0), jnp.int32(budget), quantize), attack
+    )
     status = first_status(
         (~valid | ~goal.is_possible(None), Status.INVALID_INPUT),
         (task.budget <= 0, Status.BUDGET_SPENT),
     )
-    search = _variant(attack, quantize).init(first_task)
-    distance = jnp.float32(jnp.inf)
-    return State(task, search, source, distance, status, jnp.float32(clearance), quantize)
+    # This key is one that no query gets.
+    search = variant(attack, quantize).init(task.replace(key=jax.random.fold_in(task.key, 2**31)))
+    state = State(task, search, source, jnp.float32(jnp.inf), status, jnp.float32(clearance))
+    return varying_like(state)
 
 
-def ask(attack: Attack, state: State) -> Image:
-    """Returns the next query. It changes nothing, so a failed model call can be repeated."""
-    attack, task = _variant(attack, state.quantize), _current_task(state)
-    query = attack.ask(state.search, task)
+def variant(attack: Attack, quantize: bool) -> Attack:
+    """Returns the attack that the driver really runs."""
+    return EightBitSearch(attack) if quantize and not attack.survives_rounding else attack
+
+
+def offered(attack: Attack, state: State) -> Count:
+    """Counts the next queries that can be asked before any of them is answered."""
+    attack, task = _prepare(attack, state)
+    count = jnp.clip(attack.independent_queries(state.search, task), 1, task.budget - task.queries)
+    return jnp.where(state.done, 0, jnp.where(_Opening.of(state).is_over, count, 1))
+
+
+def ask(attack: Attack, state: State, ahead: Count | None = None) -> Image:
+    """Returns the next query. It changes nothing, so a failed model call can be repeated.
+
+    With `ahead`, it returns the query that comes so many later, among those `offered`.
+
+    Example:
+        >>> state = querax.init(RandomWalk(), key, images[0], querax.untargeted(labels[0]))
+        >>> bool(jnp.all(querax.ask(RandomWalk(), state) == images[0]))
+        True
+    """
+    state = constant(varying_like(state, attack))
+    attack, task = _prepare(attack, state, 0 if ahead is None else ahead)
+    query = attack.ask(state.search if ahead is None else attack.skip(state.search, ahead), task)
+    opening = _Opening.of(state)
     if task.start is not None:
-        query = jnp.where(task.queries == 1, task.start, query)
-    query = jnp.where((task.queries == 0) | jnp.isnan(query), task.source, jnp.clip(query, 0, 1))
-    if state.quantize and not isinstance(attack, eight_bit.EightBitSearch):
-        return eight_bit.round_image(query, task.source)
+        query = jnp.where(opening.at_origin, task.start, query)
+    if state.restarted_at is not None:
+        query = jnp.where(opening.at_best, state.best, query)
+    query = jnp.where(opening.at_source | jnp.isnan(query), task.source, jnp.clip(query, 0, 1))
+    if task.quantize and attack.survives_rounding:
+        return attack.distance.to_8_bit(query, task.source)
     return query
 
 
@@ -138,68 +191,99 @@ def tell(
     output: Array,
     outputs: Outputs = "logits",
     gradient: Image | None = None,
+    *,
+    was_sent: Flag | None = None,
 ) -> tuple[State, Info]:
     """Counts `query`, which `ask` returned, and advances by the model's `output` for it.
 
-    A white-box attack also needs the `gradient` of its objective at the query.
+    A white-box attack also needs the `gradient` of its objective at the query. `was_sent`
+    says whether to count the query. By default it counts unless the state is done.
+
+    Example:
+        >>> state = querax.init(RandomWalk(), key, images[0], querax.untargeted(labels[0]))
+        >>> query = querax.ask(RandomWalk(), state)
+        >>> state, info = querax.tell(RandomWalk(), state, query, model(query[None])[0])
+        >>> int(state.queries), bool(info.adversarial)
+        (1, False)
     """
-    attack, task = _variant(attack, state.quantize), _current_task(state)
-    verdict = judge(jnp.asarray(output), outputs, task.goal, state.clearance)
+    told = state, query, jnp.asarray(output), gradient
+    state, query, output, gradient = constant(varying_like(told, attack))
+    (attack, task), opening = _prepare(attack, state), _Opening.of(state)
+    was_sent = ~state.done if was_sent is None else was_sent
+    running = was_sent & ~state.done
+    verdict = judge(output, outputs, task.goal, state.clearance)
     answer = _disclosed(attack, verdict, gradient)
 
-    at_source = task.queries == 0
-    origin_index = 0 if task.start is None else 1
-    at_origin = task.queries == origin_index
-    search = select(
-        task.queries > origin_index,
-        attack.tell(state.search, task, query, answer),
-        select(at_origin, attack.begin(state.search, task, answer), state.search),
-    )
+    def hear_opening(search: Any, task: Task, query: Image, answer: Any) -> Any:
+        search = select(opening.at_source, attack.hear_source(search, task, answer), search)
+        search = select(opening.at_origin, attack.begin(search, task, answer), search)
+        if state.restarted_at is None:
+            return search
+        return select(opening.at_best, attack.resume(search, task, query, answer), search)
 
-    already = at_source & verdict.adversarial
-    distance = jnp.where(already, 0, distances.distance(attack.norm, query, task.source))
-    counts = verdict.holds & (eight_bit.is_8_bit(query) if state.quantize else True)
-    counts &= (task.queries <= origin_index) | attack.is_candidate(state.search)
-    improved = verdict.possible & (already | counts) & (distance < state.distance)
+    search = attack.tell(state.search, task, query, answer)
+    search = select(running & opening.is_over, search, state.search)
+    search = when(running & ~opening.is_over, hear_opening, search, task, query, answer)
+
+    already = (task.queries == 0) & verdict.adversarial
+    distance = jnp.where(already, 0, attack.distance.between(query, task.source))
+    counts = verdict.holds & (is_8_bit(query) if task.quantize else True)
+    counts &= ~opening.is_over | attack.is_candidate(state.search)
+    improved = was_sent & verdict.possible & (already | counts) & (distance < state.distance)
     attack_status = attack.status(search)
+    has_begun = opening.at_origin | ~opening.at_source
+    at_start = opening.at_origin & ~opening.at_source
     status = first_status(
         (~verdict.possible, Status.INVALID_INPUT),
-        (at_source & ~verdict.valid, Status.INVALID_SCORES),
+        (opening.at_source & ~verdict.valid, Status.INVALID_SCORES),
         (already, Status.ALREADY_ADVERSARIAL),
-        (at_origin & ~at_source & ~verdict.adversarial, Status.START_NOT_ADVERSARIAL),
-        ((task.queries >= origin_index) & (attack_status != Status.RUNNING), attack_status),
+        (at_start & ~verdict.adversarial, Status.START_NOT_ADVERSARIAL),
+        (has_begun & (attack_status != Status.RUNNING), attack_status),
         (task.queries + 1 >= task.budget, Status.BUDGET_SPENT),
     )
-
-    running = ~state.done
-    improved &= running
-    state = dataclasses.replace(
-        state,
-        task=state.task._replace(queries=task.queries + running.astype(jnp.int32)),
-        search=select(running, search, state.search),
+    state = state.replace(
+        task=state.task.replace(queries=task.queries + was_sent.astype(jnp.int32)),
+        search=search,
         best=jnp.where(improved, query, state.best),
         distance=jnp.where(improved, distance, state.distance),
         status=jnp.where(running, status, state.status),
     )
-    return state, Info(running, running & verdict.adversarial, improved, state.distance)
+    info = Info(was_sent, was_sent & verdict.adversarial, improved, state.distance)
+    return varying_like(state), info
 
 
 def step(attack: Attack, model: Any, state: State) -> tuple[State, Info]:
     """Makes one query: `ask`, the model, `tell`. A finished state comes back unchanged.
 
-    Under `vmap`, the images' queries reach the model as one batch.
+    Under `vmap`, the images' queries reach the model as one batch. `jax.grad` treats the
+    search as a constant.
+
+    Example:
+        >>> attack = RandomWalk()
+        >>> state = querax.init(attack, key, images[0], querax.untargeted(labels[0]), budget=300)
+        >>> state, _ = jax.lax.scan(lambda s, _: querax.step(attack, model, s), state, length=300)
+        >>> bool(state.done), bool(state.found)
+        (True, True)
     """
-    model = as_model(model)
+    attack, model = constant(attack), as_model(model)
     query = ask(attack, state)
     goals = jax.tree.map(lambda classes: classes[None], state.task.goal)
-    answers = consult(attack, model, query[None], goals)
+    fixed = constant(model) if isinstance(model, JaxModel) else model
+    answers = consult(attack, fixed, query[None], goals)
     output, gradient = jax.tree.map(lambda rows: jnp.asarray(rows)[0], answers)
     return tell(attack, state, query, output, model.outputs, gradient)
 
 
 def diagnostics(attack: Attack, state: State) -> dict[str, Array]:
     """Returns the scalars that only this attack knows."""
-    return _variant(attack, state.quantize).diagnostics(state.search)
+    return variant(attack, state.task.quantize).diagnostics(state.search)
+
+
+def _prepare(attack: Attack, state: State, ahead: Whole = 0) -> tuple[Attack, Task]:
+    """Returns the attack to run, and the task with the key and count of one query."""
+    queries = state.queries + ahead
+    task = state.task.replace(key=jax.random.fold_in(state.task.key, queries), queries=queries)
+    return variant(constant(attack), task.quantize), task
 
 
 def _disclosed(attack: Attack, verdict: Verdict, gradient: Image | None) -> Answer | Flag:
@@ -213,11 +297,3 @@ def _disclosed(attack: Attack, verdict: Verdict, gradient: Image | None) -> Answ
     if gradient is None:
         raise ValueError("this attack is white-box: give `tell` the gradient of its objective")
     return verdict.answer._replace(gradient=jnp.where(jnp.isfinite(gradient), gradient, 0))
-
-
-def _variant(attack: Attack, quantize: bool) -> Attack:
-    return (attack.for_8_bit() or eight_bit.EightBitSearch(attack)) if quantize else attack
-
-
-def _current_task(state: State) -> Task:
-    return state.task._replace(key=jax.random.fold_in(state.task.key, state.queries))

@@ -1,131 +1,109 @@
-"""Results that an 8-bit file can hold."""
+"""8-bit results for an attack whose steps are finer than a level."""
 
-import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
 
-from querax.attack import Attack, Task
+from querax.attack import Task
 from querax.control import select
-from querax.distances import length
+from querax.levels import is_8_bit
 from querax.status import Status
-from querax.types import Count, Flag, Image, Key, Scalar
-
-# XLA divides by a constant through its reciprocal, which rounds differently from the
-# division with which users read a file. A table gives their values exactly.
-LEVELS = np.arange(256, dtype=np.float32) / np.float32(255)
-ROUND_OFF = 1e-6
+from querax.types import Count, Flag, Image, Scalar, Whole
+from querax.wrapper import Wrapped, Wrapper
 
 _TRIALS = 10
-_LARGEST_SCALE = 16.0
-_FIRST_SEARCH = 100
+_LARGEST_MULTIPLE = 16.0
+_FIRST_PAUSE = 100
 
 
-def round_image(image: Image, source: Image) -> Image:
-    """Rounds to 8-bit levels. Values that round to those of `source` stay equal to them."""
-    rounded = jnp.asarray(LEVELS)[jnp.round(jnp.clip(image, 0, 1) * 255).astype(jnp.int32)]
-    return jnp.where(jnp.abs(rounded - source) <= ROUND_OFF, source, rounded)
-
-
-def is_8_bit(image: Image) -> Flag:
-    """Says whether every value is an 8-bit level, up to float32 round-off."""
-    return jnp.all(jnp.abs(image * 255 - jnp.round(image * 255)) <= 255 * ROUND_OFF)
-
-
-class _Search(NamedTuple):
-    inner: Any
+class Bisection(NamedTuple):
     closest: Image  # The closest adversarial query of the inner attack.
     distance: Scalar
     is_new: Flag  # Whether `closest` has changed since the last bisection.
-    next_search: Count
+    next_pause: Count
     trials_left: Count
-    log_scale: Scalar
+    log_multiple: Scalar
     log_stride: Scalar
 
 
-@dataclasses.dataclass(frozen=True)
-class EightBitSearch(Attack[_Search]):
-    """Gives 8-bit results to an L2 attack whose probes are finer than a level.
+class EightBitSearch(Wrapper):
+    """Pauses an attack now and then, to turn its best float image into an 8-bit one.
 
     Rounding a small perturbation erases it. But on a flat boundary, the closest 8-bit
-    image is the rounding of some multiple of the best float perturbation. So the attack
-    is paused to bisect on that multiple: each time the query count has grown by a
-    quarter, and at the end of the budget.
+    image is the rounding of some multiple of the best float perturbation. So this bisects
+    on that multiple: each time the query count has grown by a quarter, and at the end.
     """
 
-    attack: Attack
-
-    norm = "l2"
-
-    @property
-    def needs_scores(self) -> bool:  # type: ignore[override]
-        return self.attack.needs_scores
-
-    def init(self, task: Task) -> _Search:
-        return _Search(
-            inner=self.attack.init(task),
+    def init(self, task: Task) -> Wrapped:
+        bisection = Bisection(
             closest=task.origin,
             distance=jnp.float32(jnp.inf),
             is_new=jnp.asarray(task.start is not None),
-            next_search=jnp.int32(_FIRST_SEARCH),
+            next_pause=jnp.int32(_FIRST_PAUSE),
             trials_left=jnp.int32(0),
-            log_scale=jnp.float32(0),
+            log_multiple=jnp.float32(0),
             log_stride=jnp.float32(0),
         )
+        return super().init(task)._replace(own=bisection)
 
-    def begin(self, search: _Search, task: Task, answer: Any) -> _Search:
-        return search._replace(inner=self.attack.begin(search.inner, task, answer))
+    def ask(self, search: Wrapped, task: Task) -> Image:
+        change = jnp.exp(search.own.log_multiple) * (search.own.closest - task.source)
+        trial = self.distance.to_8_bit(task.source + change, task.source)
+        return jnp.where(search.own.trials_left > 0, trial, super().ask(search, task))
 
-    def ask(self, search: _Search, task: Task) -> Image:
-        scaled = task.source + jnp.exp(search.log_scale) * (search.closest - task.source)
-        trial = round_image(scaled, task.source)
-        return jnp.where(search.trials_left > 0, trial, self.attack.ask(search.inner, task))
-
-    def tell(self, search: _Search, task: Task, query: Image, answer: Any) -> _Search:
-        search = select(
-            search.trials_left > 0,
-            self._after_trial(search, answer),
-            self._after_attack_query(search, task, query, answer),
+    def tell(self, search: Wrapped, task: Task, query: Image, answer: Any) -> Wrapped:
+        own = search.own
+        holds = answer.margin > answer.clearance if self.needs_scores else answer
+        tried = own._replace(
+            trials_left=own.trials_left - 1,
+            log_multiple=own.log_multiple + jnp.where(holds, -own.log_stride, own.log_stride),
+            log_stride=own.log_stride / 2,
         )
-        queries = task.queries + 1
-        left = task.budget - queries
-        stopped = self.attack.status(search.inner) != Status.RUNNING
-        due = stopped | (left <= _TRIALS) | ((queries >= search.next_search) & (left > 2 * _TRIALS))
-        bisecting = search._replace(
+        adversarial = answer.adversarial if self.needs_scores else answer
+        distance = self.distance.between(query, task.source)
+        # An 8-bit query that holds is a result as it is.
+        is_new = ~(is_8_bit(query) & holds & super().is_candidate(search))
+        closer = own._replace(closest=query, distance=distance, is_new=is_new)
+        told = super().tell(search, task, query, answer)
+        told = told._replace(own=select(adversarial & (distance < own.distance), closer, own))
+        return self._pause_if_due(
+            select(own.trials_left > 0, search._replace(own=tried), told), task
+        )
+
+    def _pause_if_due(self, search: Wrapped, task: Task) -> Wrapped:
+        own, queries = search.own, task.queries + 1
+        due = (super().status(search) != Status.RUNNING) | (_until_pause(own, task) <= 1)
+        bisecting = own._replace(
             is_new=jnp.asarray(False),
-            next_search=queries + queries // 4 + _TRIALS,
+            next_pause=queries + queries // 4 + _TRIALS,
             trials_left=jnp.int32(_TRIALS),
             # The multiple is usually between 1 and 2; the strides reach 1/4 and 16.
-            log_scale=jnp.float32(np.log(2)),
-            log_stride=jnp.float32(np.log(_LARGEST_SCALE / 2) / 2),
+            log_multiple=jnp.float32(math.log(2)),
+            log_stride=jnp.float32(math.log(_LARGEST_MULTIPLE / 2) / 2),
         )
-        return select(due & search.is_new & (search.trials_left == 0), bisecting, search)
+        # A pause with nothing to try is put off, so that independent queries stay together.
+        idle = own._replace(next_pause=queries + _TRIALS)
+        paused = select(own.is_new, bisecting, idle)
+        return search._replace(own=select(due & (own.trials_left == 0), paused, own))
 
-    def _after_trial(self, search: _Search, answer: Any) -> _Search:
-        holds = answer.margin > answer.clearance if self.needs_scores else answer
-        return search._replace(
-            trials_left=search.trials_left - 1,
-            log_scale=search.log_scale + jnp.where(holds, -search.log_stride, search.log_stride),
-            log_stride=search.log_stride / 2,
-        )
+    def round_size(self, shape: tuple[int, ...]) -> int | None:
+        return 1 if super().round_size(shape) == 1 else None
 
-    def _after_attack_query(
-        self, search: _Search, task: Task, query: Image, answer: Any
-    ) -> _Search:
-        search = search._replace(inner=self.attack.tell(search.inner, task, query, answer))
-        distance = length(query - task.source)
-        closer = search._replace(closest=query, distance=distance, is_new=jnp.asarray(True))
-        adversarial = answer.adversarial if self.needs_scores else answer
-        return select(adversarial & (distance < search.distance), closer, search)
+    def independent_queries(self, search: Wrapped, task: Task) -> Whole:
+        most = jnp.where(search.own.trials_left > 0, 1, _until_pause(search.own, task))
+        return jnp.clip(most, 1, super().independent_queries(search, task))
 
-    def status(self, search: _Search) -> Count:
+    def status(self, search: Wrapped) -> Count:
         running = jnp.int32(Status.RUNNING)
-        return jnp.where(search.trials_left > 0, running, self.attack.status(search.inner))
+        return jnp.where(search.own.trials_left > 0, running, super().status(search))
 
-    def diagnostics(self, search: _Search) -> dict[str, Array]:
-        return self.attack.diagnostics(search.inner)
+    def is_candidate(self, search: Wrapped) -> Flag:
+        return (search.own.trials_left > 0) | super().is_candidate(search)
 
-    def smallest_probe(self, key: Key, shape: tuple[int, ...]) -> Image | None:
-        return self.attack.smallest_probe(key, shape)
+
+def _until_pause(bisection: Bisection, task: Task) -> Count:
+    """Counts the queries before the next pause. One just before the last is left out."""
+    last = task.budget - _TRIALS
+    pause = jnp.where(bisection.next_pause < last - _TRIALS, bisection.next_pause, last)
+    return pause - task.queries

@@ -96,7 +96,7 @@ def untargeted(labels: Any, k: int = 1) -> Goal:
         k: How many of the top classes the labels must leave.
 
     Example:
-        >>> untargeted([3, 8], k=2).k
+        >>> querax.untargeted([3, 8], k=2).k
         2
     """
     require_integer("k", k, minimum=1)
@@ -110,6 +110,10 @@ def targeted(targets: Any, labels: Any = None) -> Goal:
         targets: `[B]`, or `[B, K]`. For the single-image `init`, a scalar or `[K]`.
         labels: The true labels, as for `untargeted`. They only serve to check that
             no target is one of them.
+
+    Example:
+        >>> querax.targeted([[1, 5], [0, 9]]).k
+        2
     """
     targets = _as_classes("targets", targets)
     if labels is None:

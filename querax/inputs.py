@@ -14,8 +14,10 @@ import numpy as np
 from jaxtyping import Float, UInt32
 
 from querax.attack import Attack
-from querax.eight_bit import LEVELS, ROUND_OFF
+from querax.distances import by_name
 from querax.goals import PADDING, Goal
+from querax.levels import LEVELS, ROUND_OFF
+from querax.settings import require_one_value_each
 from querax.types import Flag, Image, Key
 
 MAX_CHANNELS = 4
@@ -25,6 +27,8 @@ MAX_PIXELS = 2048 * 2048
 def require_attack(attack: Any) -> None:
     if not isinstance(attack, Attack):
         raise ValueError(f"attack must be an instance such as GSBAK(), not {attack!r}")
+    by_name(attack.norm)
+    require_one_value_each(attack)
 
 
 def require_image_shape(name: str, shape: tuple[int, ...]) -> None:
@@ -96,6 +100,14 @@ def image_batch(name: str, images: Any, *, single: bool = False) -> Float[np.nda
         remedy = "move normalisation into the model" if low < -ROUND_OFF else "divide by 255"
         raise ValueError(f"{name} must lie in [0, 1], but range from {low:g} to {high:g}; {remedy}")
     return images
+
+
+def require_8_bit(images: Float[np.ndarray, "b h w c"]) -> None:
+    if any(np.any(np.abs(image - np.round(image * 255) / 255) > ROUND_OFF) for image in images):
+        raise ValueError(
+            "with quantize=True a sparse attack needs 8-bit images, since rounding "
+            "would change every pixel; round the images first"
+        )
 
 
 def _require_goal(goal: Any) -> None:

@@ -1,127 +1,153 @@
-"""Advances a batch of states by a chunk of queries."""
+"""The compiled programs that advance a batch of states."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from querax import driver
 from querax.answers import Outputs
 from querax.attack import Attack
+from querax.compiling import compiled
 from querax.consulting import consult
+from querax.control import select
 from querax.driver import State
 from querax.goals import Goal
 from querax.models import JaxModel
-from querax.types import Count, Image, Images, Key
+from querax.types import Count, Image, Images, Key, Whole
 
 AXIS = "images"
-LONGEST_CHUNK = 256
+LONGEST_CHUNK = 256  # In model calls.
 
-Trace = Float[Array, "batch steps"]  # The best distance after each step of a chunk.
+Counts = Int[Array, " slots"]
+Queries = Float[Array, "slots width height image_width channels"]
+Trace = Float[Array, "slots queries"]  # The best distance after each new query, and then inf.
 
 
-@functools.partial(jax.jit, static_argnames=("attack", "quantize"))
+@compiled
 def init_batch(
     attack: Attack,
     key: Key,
-    id_words: UInt32[Array, "batch 2"],
+    clearance: float,
+    id_words: UInt32[Array, "slots 2"],
     images: Images,
     goal: Goal,
-    budgets: Array,
     starts: Images | None,
-    clearance: float,
+    budgets: Counts,
+    *,
     quantize: bool,
 ) -> State:
     """Returns the first states. An image's key comes from its id, never from its slot."""
 
-    def init(words: Array, image: Array, goal: Goal, budget: Count, start: Array | None) -> State:
+    def init(words: Array, image: Image, goal: Goal, start: Image | None, budget: Count) -> State:
         own_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
         return driver.init(
             attack, own_key, image, goal, budget, start, quantize=quantize, clearance=clearance
         )
 
-    return jax.vmap(init)(id_words, images, goal, budgets, starts)
+    return jax.vmap(init)(id_words, images, goal, starts, budgets)
 
 
-@functools.partial(jax.jit, static_argnames="attack")
-def ask_batch(attack: Attack, states: State) -> Images:
-    return jax.vmap(functools.partial(driver.ask, attack))(states)
+@functools.partial(compiled, donate=(0,))
+def replace_slots(states: State, newcomers: State, replaced: Bool[Array, " slots"]) -> State:
+    return jax.vmap(select)(replaced, newcomers, states)
 
 
-@functools.partial(jax.jit, static_argnames=("attack", "outputs"), donate_argnames="states")
-def tell_batch(
-    attack: Attack, states: State, queries: Images, answers: tuple[Any, Any], outputs: Outputs
-) -> State:
-    """Takes in `answers`, which `consult` returned."""
-
-    def tell(state: State, query: Image, output: Array, gradient: Image | None) -> State:
-        return driver.tell(attack, state, query, output, outputs, gradient)[0]
-
-    return jax.vmap(tell)(states, queries, *answers)
+@compiled
+def diagnostics(attack: Attack, states: State) -> dict[str, Array]:
+    return jax.vmap(functools.partial(driver.diagnostics, attack))(states)
 
 
-@jax.jit
-def join_rows(batches: list[State]) -> State:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *batches)
+def _ask(attack: Attack, states: State, *, width: int) -> tuple[Queries, Counts]:
+    """Returns up to `width` queries for each image, and how many of them are meant."""
+    counts = jnp.minimum(jax.vmap(functools.partial(driver.offered, attack))(states), width)
+    if width == 1:
+        return jax.vmap(functools.partial(driver.ask, attack))(states)[:, None], counts
+
+    def ask_one(ahead: Count, queries: Queries) -> Queries:
+        asked = jax.vmap(lambda state: driver.ask(attack, state, ahead))(states)
+        return queries.at[:, ahead].set(asked)
+
+    unused = jnp.repeat(states.task.source[:, None], width, axis=1)
+    return jax.lax.fori_loop(0, jnp.max(counts), ask_one, unused), counts
 
 
-@jax.jit
-def take_rows(states: State, rows: Int[np.ndarray, " slots"]) -> State:
-    return jax.tree.map(lambda leaf: leaf[rows], states)
+def _tell(
+    attack: Attack,
+    states: State,
+    queries: Queries,
+    counts: Counts,
+    answers: Any,
+    *,
+    outputs: Outputs,
+) -> tuple[State, Trace]:
+    """Tells each image its `answers`, which `consult` returned, one after the other."""
+
+    def tell(state: State, sent: Array, query: Image, output: Array, gradient: Any) -> State:
+        return driver.tell(attack, state, query, output, outputs, gradient, was_sent=sent)[0]
+
+    def tell_one(place: Whole, carry: tuple[State, Trace]) -> tuple[State, Trace]:
+        rows = jax.tree.map(lambda columns: columns[:, place], (queries, *answers))
+        states = jax.vmap(tell)(carry[0], place < counts, *rows)
+        return states, carry[1].at[:, place].set(states.distance)
+
+    width = queries.shape[1]
+    first = states, jnp.repeat(states.distance[:, None], width, axis=1)
+    if width == 1:
+        return tell_one(0, first)
+    return jax.lax.fori_loop(0, jnp.max(counts), tell_one, first)
 
 
-@functools.partial(jax.jit, donate_argnames="states")
-def put_rows(states: State, rows: Int[np.ndarray, " slots"], some: State) -> State:
-    return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, unique_indices=True), states, some)
+ask_batch, tell_batch = compiled(_ask), compiled(_tell, donate=(1,))
 
 
-@functools.partial(jax.jit, static_argnames=("attack", "mesh"), donate_argnames=("states", "cache"))
+@functools.partial(compiled, donate=(2,))
 def run_chunk(
     attack: Attack,
     model: JaxModel,
     states: State,
-    steps: Count | int,
-    cache: Any = None,
+    calls: Whole,
+    *,
+    width: int = 1,
     mesh: Mesh | None = None,
-) -> tuple[State, Trace, Any]:
-    """Makes up to `steps` queries for each image, in one loop with one model call.
+) -> tuple[State, Trace]:
+    """Makes up to `calls` model calls in one loop.
 
-    `cache` is the model's own, and no attack sees it. The devices of `mesh` each take a
-    share of the images, and never communicate.
+    The devices of `mesh` each take a share of the images, and never communicate.
     """
-    run = functools.partial(_run_on_device, attack)
+    run: Any = functools.partial(_run_on_device, width=width)
     if mesh is not None:
         whole, split = PartitionSpec(), PartitionSpec(AXIS)
-        run = jax.shard_map(  # type: ignore[assignment]
-            run, mesh=mesh, in_specs=(whole, split, whole, split), out_specs=split, check_vma=False
+        # Checking types here would refuse users' models and attacks for their inner loops.
+        run = jax.shard_map(
+            run, mesh=mesh, in_specs=(whole, whole, split, whole), out_specs=split, check_vma=False
         )
-    return run(model, states, steps, cache)
+    return run(attack, model, states, calls)
 
 
 def _run_on_device(
-    attack: Attack, model: JaxModel, states: State, steps: Count | int, cache: Any
-) -> tuple[State, Trace, Any]:
-    Carry = tuple[Count, State, Trace, Any]
+    attack: Attack, model: JaxModel, first: State, calls: Count, width: int
+) -> tuple[State, Trace]:
+    Carry = tuple[Count, State, Trace]
+    slots = len(first.distance)
+    goals = jax.tree.map(lambda classes: jnp.repeat(classes, width, axis=0), first.task.goal)
 
     def unfinished(carry: Carry) -> Array:
-        index, states, *_ = carry
-        return (index < jnp.minimum(steps, LONGEST_CHUNK)) & ~jnp.all(states.done)
+        return (carry[0] < jnp.minimum(calls, LONGEST_CHUNK)) & ~jnp.all(carry[1].done)
 
-    def query_once(carry: Carry) -> Carry:
-        index, states, trace, cache = carry
-        # Without the barrier, XLA may compute the query twice and round it differently.
-        queries = jax.lax.optimization_barrier(ask_batch(attack, states))
-        if cache is None or attack.needs_gradient:
-            answers = consult(attack, model, queries, states.task.goal)
-        else:
-            output, cache = model.call_with_cache(queries, cache)
-            answers = output, None
-        states = tell_batch(attack, states, queries, answers, model.outputs)
-        return index + 1, states, trace.at[:, index].set(states.distance), cache
+    def call_once(carry: Carry) -> Carry:
+        made, states, trace = carry
+        # Without the barrier, XLA may compute a query twice and round it differently.
+        queries, counts = jax.lax.optimization_barrier(_ask(attack, states, width=width))
+        answers = consult(attack, model, jax.lax.collapse(queries, 0, 2), goals)
+        answers = jax.tree.map(lambda rows: rows.reshape(slots, width, *rows.shape[1:]), answers)
+        places = states.queries - first.queries
+        states, distances = _tell(attack, states, queries, counts, answers, outputs=model.outputs)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+        return made + 1, states, jax.vmap(write)(trace, distances, places)
 
-    trace = jnp.full((len(states.distance), LONGEST_CHUNK), jnp.inf, jnp.float32)
-    return jax.lax.while_loop(unfinished, query_once, (jnp.int32(0), states, trace, cache))[1:]
+    trace = jnp.full((slots, LONGEST_CHUNK * width), jnp.inf, jnp.float32)
+    return jax.lax.while_loop(unfinished, call_once, (jnp.int32(0), first, trace))[1:]

@@ -1,4 +1,4 @@
-"""How many images the model sees at once, and how many are kept in progress."""
+"""How many rows the model sees at once, and how many images are stored together."""
 
 import math
 import os
@@ -48,7 +48,7 @@ def default_batch_size(image_shape: tuple[int, ...]) -> int:
 
 
 def group_size(model: Model, images: int, batch_size: int, image_shape: tuple[int, ...]) -> int:
-    """Returns how many of so many images take turns in a batch's slots.
+    """Returns how many of so many images a run stores together, to refill a batch's slots from.
 
     A host model is sent no rows for finished images, so it needs none to replace them.
     """

@@ -30,6 +30,11 @@ class JaxModel:
         params: Any pytree of arrays.
         outputs: "logits", "probabilities", "sigmoid" (independent scores in [0, 1]) or
             "labels" (`[B]`, or the top K as `[B, K]`, best first).
+
+    Example:
+        >>> linear = lambda weights, batch: batch.reshape(len(batch), -1) @ weights
+        >>> querax.JaxModel(linear, jnp.ones((192, 10)))(images).shape
+        (2, 10)
     """
 
     apply: Callable[[Any, Images], Array]
@@ -43,15 +48,6 @@ class JaxModel:
         with jax.default_matmul_precision(_PRECISION):
             return _one_row_each(self.apply(self.params, images), len(images))
 
-    def empty_cache(self, images: Images) -> Any:
-        """Returns the cache of a module that reuses work between calls, and else None."""
-        has_cache = self.apply is _call_module and hasattr(self.params, "call_with_cache")
-        return self.params.empty_cache(images) if has_cache else None
-
-    def call_with_cache(self, images: Images, cache: Any) -> tuple[Array, Any]:
-        with jax.default_matmul_precision(_PRECISION):
-            return self.params.call_with_cache(images, cache)
-
 
 @dataclasses.dataclass(frozen=True)
 class HostModel:
@@ -64,6 +60,11 @@ class HostModel:
         backward: Only for white-box attacks. It is called right after `function`, with
             the same images and a gradient with respect to their outputs, and returns
             that gradient with respect to the images.
+
+    Example:
+        >>> service = querax.HostModel(lambda batch: model(batch).argmax(axis=1), outputs="labels")
+        >>> service(images).shape
+        (2,)
     """
 
     function: Callable[[np.ndarray], Any]
@@ -74,8 +75,6 @@ class HostModel:
         require_choice("outputs", self.outputs, get_args(Outputs))
 
     def __call__(self, images: Images | Float[np.ndarray, "b h w c"]) -> np.ndarray:
-        if isinstance(images, jax.core.Tracer):
-            raise ValueError("a HostModel cannot be traced: use `run`, or `ask` and `tell`")
         # Both are copies, since a function may work in place or reuse its output buffer.
         output = np.asarray(self.function(np.array(images))).copy()
         return _one_row_each(output, len(images))

@@ -52,6 +52,11 @@ class Result:
         history: Every improvement.
         check_queries: The evaluations spent on checks before the run, for all images.
         diagnostics: What only this attack knows, by name.
+
+    Example:
+        >>> result = querax.run(RandomWalk(), model, images, goal, key=key, budget=300)
+        >>> bool(np.all(result.distance <= result.distance_at(100)))
+        True
     """
 
     adversarial: Float[np.ndarray, "images height width channels"]

@@ -1,34 +1,62 @@
-"""Runs an attack on many images: validation, checks, batches and results."""
+"""The loop that runs an attack on many images, and can be stopped and continued."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from querax import inputs, loop, memory
+from querax import driver, inputs, layout, loop, memory
 from querax.attack import Attack
 from querax.checks import Checks, check_model
-from querax.consulting import require_access
-from querax.eight_bit import ROUND_OFF
+from querax.consulting import ModelFailure, require_access
 from querax.goals import Goal
-from querax.group import Group
-from querax.models import HostModel, as_model
-from querax.result import History, Result
+from querax.ledger import Indices, Ledger
+from querax.models import JaxModel, as_model
+from querax.result import Result
 from querax.settings import require_integer
+from querax.slots import EMPTY, Slots
+from querax.status import Status
 from querax.types import Key
+
+# Slots are refilled so often in an average image's life, which leaves a 40th of them idle.
+_REFILLS_PER_LIFETIME = 20
+_FEWEST_CALLS_BETWEEN_REFILLS = 4
+# The pixels of unused rows from which a CPU is faster compiling a loop with fewer slots.
+_COST_OF_COMPILING = 2e7
 
 
 class Interrupted(RuntimeError):
-    """A host model raised, and nothing is lost: `error.session.finish()` goes on from there."""
+    """A host model raised, and nothing is lost: `error.session.finish()` goes on from there.
 
-    def __init__(self, session: "Session", cause: Exception) -> None:
-        super().__init__(f"the model raised {type(cause).__name__}: {cause}")
+    Example:
+        >>> failures = [ConnectionError("the service is down")]
+        >>> def unreliable(batch):
+        ...     if failures: raise failures.pop()
+        ...     return model(batch)
+        >>> service = querax.HostModel(unreliable)
+        >>> try:
+        ...     querax.run(RandomWalk(), service, images, goal, key=key, budget=9, check=False)
+        ... except querax.Interrupted as error:
+        ...     print(error, error.session.finish().queries)
+        the model raised ConnectionError: the service is down [9 9]
+    """
+
+    def __init__(self, session: "Session", message: str) -> None:
+        super().__init__(message)
         self.session = session
 
 
 class Session:
-    """A run that can be continued. It takes the arguments of `run`, which describes them.
+    """A run that can be continued. `run` describes the arguments that it shares.
+
+    Args:
+        checkpoint: What `checkpoint()` returned for the same attack and images, with the
+            same budget or a smaller one.
+        keep_searches: Whether checkpoints hold the searches of images that have spent their
+            budget, so that a larger budget continues them exactly.
 
     Attributes:
         checks: What the checks cost and found. Another session on the same model and
@@ -48,155 +76,163 @@ class Session:
         ids: Sequence[Any] | None = None,
         quantize: bool = False,
         batch_size: int | None = None,
+        width: int | None = None,
         devices: Sequence[Any] | None = None,
         check: bool | Checks = True,
+        checkpoint: Mapping[str, np.ndarray] | None = None,
+        keep_searches: bool = False,
     ) -> None:
         inputs.require_attack(attack)
         require_integer("budget", budget, minimum=0)
         self._attack, self._model, self._budget = attack, as_model(model), int(budget)
         require_access(attack, self._model)
         self._key, self._quantize = inputs.typed_key(key), bool(quantize)
-        self._images = inputs.image_batch("images", images)
-        self._starts = None if starts is None else inputs.image_batch("starts", starts)
-        if self._starts is not None and self._starts.shape != self._images.shape:
-            raise ValueError(f"starts must be {self._images.shape}, not {self._starts.shape}")
-        if quantize and attack.norm == "l0":
-            _require_8_bit(self._images)
-        self._goal = inputs.goal_batch(goal, len(self._images))
-        self._id_words = inputs.id_words(ids, self._images)
-
-        if batch_size is None:
-            batch_size = min(len(self._images), memory.default_batch_size(self._images.shape[1:]))
-        else:
-            require_integer("batch_size", batch_size, minimum=1)
-        self._batch_size = max(batch_size, 1)
-        devices = jax.local_devices() if devices is None else list(devices)
-        self._devices = devices[: 1 if isinstance(self._model, HostModel) else self._batch_size]
-        self._slots = -(-self._batch_size // len(self._devices)) * len(self._devices)
-        self._group_size = memory.group_size(
-            self._model, len(self._images), self._batch_size, self._images.shape[1:]
+        images = inputs.image_batch("images", images)
+        starts = None if starts is None else inputs.image_batch("starts", starts)
+        if starts is not None and starts.shape != images.shape:
+            raise ValueError(f"starts must be {images.shape}, not {starts.shape}")
+        if quantize and attack.distance.needs_8_bit_source:
+            inputs.require_8_bit(images)
+        goal = inputs.goal_batch(goal, len(images))
+        self._per_image = inputs.id_words(ids, images), images, goal, starts
+        really_run = driver.variant(attack, self._quantize)
+        self._layout = layout.plan(
+            really_run, self._model, images.shape, batch_size, width, devices
         )
+        round_size = really_run.round_size(images.shape[1:]) or 1
+        self._calls_per_round = math.ceil(round_size / self._layout.width)
 
-        self.checks = check if isinstance(check, Checks) else Checks()
-        self._results: list[Result] = []
-        self._group: Group | None = None
-        if len(self._images):
+        self.checks, blank = check if isinstance(check, Checks) else Checks(), None
+        if len(images):
             # Tracing costs no query, and raises on settings that do not fit.
-            states = loop.init_batch.eval_shape(*self._init_arguments(0, 1))
-            memory.require_room([states] * -(-self._group_size // self._slots), self._devices)
+            first = np.zeros(self._layout.slots, int)
+            blank = jax.eval_shape(functools.partial(self._first_states, first))
+            memory.require_room(blank, self._layout.devices)
             if check is True and budget > 0:
-                self.checks = check_model(attack, self._model, self._images, self._goal)
+                self.checks = check_model(attack, self._model, images, goal)
 
-    def _init_arguments(self, first: int, end: int) -> tuple[Any, ...]:
-        """Gathers one batch from image `first` on. Rows from `end` on are padding."""
-        rows = np.arange(first, first + self._slots)
-        budgets = np.where(rows < end, self._budget, 0).astype(np.int32)
-        words, images, goal, starts = jax.tree.map(
-            lambda array: array[np.minimum(rows, end - 1)],
-            (self._id_words, self._images, self._goal, self._starts),
-        )
-        per_image = (words, images, goal, budgets, starts)
-        return self._attack, self._key, *per_image, self.checks.clearance, self._quantize
+        self._ledger, self._keep_searches = Ledger(images, blank), keep_searches
+        self._slots: Slots | None = None
+        self._calls_until_refill = 0
+        if checkpoint is not None:
+            self._ledger.restore(checkpoint, self._budget)
+            self._restore_slots(checkpoint)
 
-    def group(self, first: int, size: int) -> Group:
-        """Returns up to `size` images from image `first` on, for a caller to advance."""
-        end = min(first + size, len(self._images))
-        batches = [
-            loop.init_batch(*self._init_arguments(begin, end))
-            for begin in range(first, end, self._slots)
-        ]
-        states = loop.join_rows(batches) if len(batches) > 1 else batches[0]
-        return Group(self._attack, self._model, states, end - first, self._slots, self._devices)
+    @property
+    def settled_queries(self) -> int:
+        """The queries made, plus those that finished images no longer need."""
+        return int(np.where(self._ledger.running, self._ledger.queries, self._budget).sum())
 
     def finish(self, progress: Callable[[int], object] | None = None) -> Result:
-        """Runs what is left, and returns the results for all images."""
-        while (first := len(self._results) * self._group_size) < len(self._images):
-            self._group = self._group or self.group(first, self._group_size)
-            while not self._group.done:
-                try:
-                    self._group.advance()
-                except Exception as error:
-                    if isinstance(self._model, HostModel):
-                        raise Interrupted(self, error) from error
-                    raise
-                if progress is not None:
-                    progress(first * self._budget + self._group.settled_queries)
-            self._results.append(self._group.result())
-            self._group = None
-        return self._joined()
+        """Runs what is left, and returns the results for all images.
 
-    def _joined(self) -> Result:
-        parts = self._results
-        history = History.join(
-            [part.history.after(index * self._group_size) for index, part in enumerate(parts)]
+        `progress` is called with `settled_queries` about once a second. It may take a
+        `checkpoint`, or raise. When it is called has no effect on the results.
+        """
+        ledger = self._ledger
+        while ledger.running.any():
+            if self._calls_until_refill == 0 or not ledger.running[self._occupants()[0]].any():
+                self._refill()
+                continue
+            assert self._slots is not None
+            try:
+                calls, trace = self._slots.advance(self._calls_until_refill)
+            except ModelFailure as failure:
+                raise Interrupted(self, str(failure)) from failure.__cause__
+            self._calls_until_refill -= calls
+            ledger.note_progress(*self._occupants(), self._slots.states, trace)
+            if progress is not None:
+                progress(self.settled_queries)
+        self._note(*self._occupants())
+        self._slots = None
+        return ledger.result(self.checks.queries)
+
+    def checkpoint(self) -> dict[str, np.ndarray]:
+        """Returns all that another session needs to go on from here, as named arrays."""
+        self._note(*self._occupants())
+        arrays = self._ledger.to_arrays()
+        if self._slots is not None:
+            arrays["slots.images"] = self._slots.images.copy()
+            arrays["slots.calls_until_refill"] = np.array(self._calls_until_refill)
+        return arrays
+
+    def _restore_slots(self, checkpoint: Mapping[str, np.ndarray]) -> None:
+        """An image's place affects rounding, so each returns to its slot if the devices allow."""
+        images = checkpoint.get("slots.images", np.zeros(0, int))
+        fewer = self._layout.holding(len(images))
+        if 0 < len(images) == fewer.slots <= self._layout.slots:
+            self._slots = Slots(self._attack, self._model, fewer)
+            images = np.where(self._ledger.running[images], images, EMPTY)
+            self._admit(images, np.ones(len(images), bool))
+            self._calls_until_refill = int(checkpoint["slots.calls_until_refill"])
+
+    def _occupants(self) -> tuple[Indices, Indices]:
+        """Returns the images that are in slots, and those slots."""
+        images = np.zeros(0, int) if self._slots is None else self._slots.images
+        return images[images != EMPTY], np.flatnonzero(images != EMPTY)
+
+    def _note(self, images: Indices, slots: Indices) -> None:
+        """Copies what the slots hold of these images to the ledger."""
+        if self._slots is None or not len(images):
+            return
+        states, status = self._slots.states, self._ledger.status[images]
+        self._ledger.note_results(images, slots, states, loop.diagnostics(self._attack, states))
+        kept = (status == Status.RUNNING) | (self._keep_searches & (status == Status.BUDGET_SPENT))
+        self._ledger.note_searches(images[kept], slots[kept], states)
+        for image in images[~kept].tolist():
+            self._ledger.searches.pop(image, None)
+
+    def _refill(self) -> None:
+        """Gives the slots of finished images to waiting ones.
+
+        It depends on query counts alone and never on the clock, so a run repeats exactly.
+        """
+        ledger, (images, slots) = self._ledger, self._occupants()
+        needed = self._layout.holding(min(ledger.running.sum(), self._layout.slots))
+        if self._slots is None or self._repays_compiling(len(self._slots.images) - needed.slots):
+            self._note(images, slots)
+            self._slots = Slots(self._attack, self._model, needed)
+        else:
+            finished = ~ledger.running[images]
+            self._note(images[finished], slots[finished])
+            self._slots.images[slots[finished]] = EMPTY
+
+        occupants = self._slots.images.copy()
+        waiting = np.setdiff1d(np.flatnonzero(ledger.running), occupants)
+        if len(waiting) and (free := occupants == EMPTY).any():
+            # Dealing the slots out in turn gives every device its share.
+            dealt = np.arange(len(free)).reshape(len(needed.devices), -1).T.ravel()
+            taken = dealt[free[dealt]][: len(waiting)]
+            occupants[taken] = waiting[: len(taken)]
+            self._admit(occupants, free)
+
+        lifetime = ledger.queries.sum(dtype=np.int64) / (np.sum(~ledger.running) + 1)
+        calls = max(lifetime / needed.width / _REFILLS_PER_LIFETIME, _FEWEST_CALLS_BETWEEN_REFILLS)
+        # Newcomers then end their rounds together with the others, which shares that work.
+        self._calls_until_refill = math.ceil(calls / self._calls_per_round) * self._calls_per_round
+
+    def _repays_compiling(self, spare_slots: int) -> bool:
+        if not isinstance(self._model, JaxModel) or self._layout.devices[0].platform != "cpu":
+            return False
+        left = self._budget - int(self._ledger.queries[self._ledger.running].min())
+        unused_pixels = spare_slots * left * math.prod(self._ledger.best.shape[1:3])
+        return unused_pixels > _COST_OF_COMPILING and 2 * spare_slots >= self._ledger.running.sum()
+
+    def _admit(self, occupants: Indices, replaced: np.ndarray) -> None:
+        """Begins or continues the search of the occupant of each slot that is `replaced`."""
+        assert self._slots is not None
+        ledger, slots = self._ledger, np.flatnonzero(replaced & (occupants != EMPTY))
+        states = ledger.carry_on(occupants[slots], slots, self._first_states(occupants))
+        if ledger.restarted_at.any():
+            states = states.replace(restarted_at=ledger.restarted_at[occupants])
+        self._slots.load(states, replaced)
+        self._slots.images = occupants
+        ledger.status[occupants[slots]] = np.asarray(states.status)[slots]
+
+    def _first_states(self, images: Indices) -> driver.State:
+        """An empty slot gets some image's state, with no budget."""
+        budgets = np.where(images == EMPTY, 0, self._budget).astype(np.int32)
+        rows = jax.tree.map(lambda array: array[images], self._per_image)
+        return loop.init_batch(
+            self._attack, self._key, self.checks.clearance, *rows, budgets, quantize=self._quantize
         )
-        columns = [(p.adversarial, p.distance, p.queries, p.status, p.diagnostics) for p in parts]
-        if not columns:
-            counts = np.zeros(0, np.int32)
-            columns = [(self._images, np.zeros(0, np.float32), counts, counts, {})]
-        best, distance, queries, status, diagnostics = jax.tree.map(
-            lambda *rows: np.concatenate(rows), *columns
-        )
-        return Result(best, distance, queries, status, history, self.checks.queries, diagnostics)
-
-
-def _require_8_bit(images: np.ndarray) -> None:
-    if any(np.any(np.abs(image - np.round(image * 255) / 255) > ROUND_OFF) for image in images):
-        raise ValueError(
-            "with quantize=True a sparse attack needs 8-bit images, since rounding "
-            "would change every pixel; round the images first"
-        )
-
-
-def run(
-    attack: Attack,
-    model: Any,
-    images: Any,
-    goal: Goal,
-    *,
-    key: Key,
-    budget: int = 5000,
-    starts: Any = None,
-    ids: Sequence[Any] | None = None,
-    quantize: bool = False,
-    batch_size: int | None = None,
-    devices: Sequence[Any] | None = None,
-    check: bool | Checks = True,
-    progress: Callable[[int], object] | None = None,
-) -> Result:
-    """Attacks every image, and returns the closest adversarial image found for each.
-
-    Args:
-        attack: The attack and its settings.
-        model: A Flax NNX module, a `JaxModel` or a `HostModel`.
-        images: `[B, H, W, C]`, as floats in [0, 1] or as uint8.
-        goal: From `untargeted` or `targeted`, with one row for each image.
-        key: A PRNG key. Each image's own key comes from it and from the image's id.
-        budget: The most queries for each image, those of its source and start included.
-        starts: Images that meet the goal. Targeted label-only attacks need them.
-        ids: An integer or a string for each image. The default is a hash of its content.
-        quantize: Whether results must be 8-bit images, which survive being saved as PNG.
-        batch_size: How many images the model sees at once. The default suits their size.
-        devices: The devices that share each batch. The default is all local ones.
-        check: Whether to check the model first, with at most 19 queries.
-        progress: Called now and then with a count that ends at `len(images) * budget`.
-
-    Raises:
-        ValueError: If an argument is malformed, or the model fails a check.
-        Interrupted: If a host model raises part-way. The run can be continued.
-    """
-    session = Session(
-        attack,
-        model,
-        images,
-        goal,
-        key=key,
-        budget=budget,
-        starts=starts,
-        ids=ids,
-        quantize=quantize,
-        batch_size=batch_size,
-        devices=devices,
-        check=check,
-    )
-    return session.finish(progress)

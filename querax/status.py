@@ -8,7 +8,12 @@ from querax.types import Count, Flag
 
 
 class Status(enum.IntEnum):
-    """The state of one image's search. Whether it succeeded is `found`, not this."""
+    """The state of one image's search. Whether it succeeded is `found`, not this.
+
+    Example:
+        >>> querax.Status(1).explanation
+        'Every query was used. A larger budget may get closer.'
+    """
 
     RUNNING = 0
     BUDGET_SPENT = 1
@@ -35,7 +40,7 @@ _EXPLANATIONS = {
     Status.NO_START_FOUND: "Nothing that was tried fooled the model. Give a start.",
     Status.START_NOT_ADVERSARIAL: "The start does not meet the goal. Give another.",
     Status.INVALID_INPUT: "A pixel is not a number in [0, 1], or the goal cannot be met.",
-    Status.INVALID_SCORES: "The model answered the source with NaN, inf or no label.",
+    Status.INVALID_SCORES: "The model answered the source with NaN, +inf or no class.",
 }
 
 

@@ -11,3 +11,7 @@ Scalar = Float[Array, ""]
 Count = Int[Array, ""]
 Flag = Bool[Array, ""]
 Key = PRNGKeyArray
+
+# Settings of an attack that may be traced.
+Real = float | Scalar
+Whole = int | Count

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from querax import Attack, Status, Task, select, when
-from querax.distances import changed_pixels
+from querax.pixels import changed_pixels, pixel_count
 from querax.settings import require_between, require_choice
 from querax.status import first_status
-from querax.types import Count, Field, Flag, Image, Mask, Scalar
+from querax.types import Count, Field, Flag, Image, Mask, Real, Scalar
 from sparseevo_jax import masks, moves
 
 # The start of an untargeted attack.
@@ -57,30 +57,35 @@ class AdaptiveSparseEvo(Attack[Search]):
         sharpen_rate: The share of queries on which a removal also sharpens useful pixels.
         plateau_rate: The share of queries on the plateau that rearrange a pixel.
         contrast: The chance that a channel of a starting pixel takes its farther extreme.
+
+    Example:
+        >>> querax.run(AdaptiveSparseEvo(), model, images, goal, key=key, budget=50).found.tolist()
+        [True, True]
     """
 
-    acceptance: float = 0.22
-    size_weight: float = 1.0
-    blame_weight: float = 1.0
+    acceptance: Real = 0.22
+    size_weight: Real = 1.0
+    blame_weight: Real = 1.0
     patches: bool = True
-    sharpen_rate: float = 0.15
-    plateau_rate: float = 0.6
-    contrast: float = 0.9
+    sharpen_rate: Real = 0.15
+    plateau_rate: Real = 0.6
+    contrast: Real = 0.9
 
     norm = "l0"
     needs_scores = False
+    survives_rounding = True
 
     def __post_init__(self) -> None:
         for name in ("acceptance", "sharpen_rate", "plateau_rate", "contrast"):
             require_between(name, getattr(self, name), 0, 1)
         for name in ("size_weight", "blame_weight"):
             require_between(name, getattr(self, name), 0, 100)
-        require_choice("patches", self.patches, (True, False))
+        require_choice("patches", self.patches)
 
     def init(self, task: Task) -> Search:
         return Search(
             image=task.origin,
-            pixels=masks.size(changed_pixels(task.origin, task.source)),
+            pixels=pixel_count(changed_pixels(task.origin, task.source)),
             has_start=jnp.asarray(task.start is not None),
             scatters=jnp.int32(0),
             share=jnp.float32(_FIRST_SHARE),
@@ -100,7 +105,7 @@ class AdaptiveSparseEvo(Attack[Search]):
             options.append((~search.has_start, self._scatter))
         query = search.image
         for wanted, move in options:
-            query = when(wanted, move, query, search, task._replace(key=key), noise)
+            query = when(wanted, move, query, search, task.replace(key=key), noise)
         return query
 
     def _rearrangement(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
@@ -138,7 +143,7 @@ class AdaptiveSparseEvo(Attack[Search]):
         )
         untried = changed & ~search.needed
         removed = masks.lowest(
-            usefulness, jnp.where(masks.size(untried) >= count, untried, changed), count
+            usefulness, jnp.where(pixel_count(untried) >= count, untried, changed), count
         )
 
         def sharpen(image: Image, usefulness: Field) -> Image:
@@ -152,8 +157,8 @@ class AdaptiveSparseEvo(Attack[Search]):
     def _rearranges(self, search: Search, task: Task) -> Flag:
         """Says whether this query keeps the count of pixels. `ask` and `tell` agree on it."""
         on_plateau = search.share * search.pixels.astype(jnp.float32) < _PLATEAU_PIXELS
-        exhausted = masks.size(search.needed) == search.pixels
-        return (self.plateau_rate > 0) & (
+        exhausted = pixel_count(search.needed) == search.pixels
+        return jnp.asarray(self.plateau_rate > 0) & (
             exhausted | (on_plateau & (_rota(task) < self.plateau_rate))
         )
 
@@ -165,7 +170,7 @@ class AdaptiveSparseEvo(Attack[Search]):
         carried = jnp.where(added, jnp.sum(search.blame, where=removed), search.blame)
         rearranged = search._replace(blame=jnp.where(answer, _BLAME_FADE * carried, search.blame))
 
-        alone = masks.size(removed) == 1
+        alone = pixel_count(removed) == 1
         surprise = answer.astype(jnp.float32) - self.acceptance
         one_pixel = 1 / jnp.maximum(search.pixels, 1).astype(jnp.float32)
         thinned = search._replace(
@@ -186,7 +191,7 @@ class AdaptiveSparseEvo(Attack[Search]):
             image=jnp.where(answer, query, search.image),
             has_start=search.has_start | answer,
             needed=search.needed & ~answer,
-            pixels=jnp.where(answer, masks.size(kept), search.pixels),
+            pixels=jnp.where(answer, pixel_count(kept), search.pixels),
         )
 
     def status(self, search: Search) -> Count:

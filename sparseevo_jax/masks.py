@@ -4,16 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from querax.types import Count, Field, Key, Mask, Scalar
+from querax.control import repeat
+from querax.pixels import cutoff, pixel_count
+from querax.types import Count, Field, Key, Mask, Real, Scalar
 
 _BISECTIONS = 16
 # The paper has settings for 32x32 and for 224x224 images; this lies between them.
 SMALL_IMAGE_PIXELS = 85 * 85
-
-
-def size(mask: Mask) -> Count:
-    # A CPU sums floats several times faster than integers, and exactly up to 4096x4096.
-    return jnp.sum(mask, dtype=jnp.float32).astype(jnp.int32)
 
 
 def place(values: Field | Mask) -> tuple[Count, Count]:
@@ -23,16 +20,15 @@ def place(values: Field | Mask) -> tuple[Count, Count]:
     return row, jnp.argmax(values[row]).astype(jnp.int32)
 
 
-def clear_random(key: Key, mask: Mask, count: Count, most: int) -> Mask:
-    """Clears `count` of the set bits, chosen uniformly. `most` is a static bound on `count`."""
-    draws = jnp.where(mask, jax.random.uniform(key, mask.shape, jnp.float32), -1).ravel()
-    _, chosen = jax.lax.top_k(draws, most)
-    chosen = jnp.where(jnp.arange(most) < count, chosen, mask.size)
-    return mask.ravel().at[chosen].set(False, mode="drop").reshape(mask.shape)
+def clear_random(key: Key, mask: Mask, count: Count) -> Mask:
+    """Clears `count` of the set bits, chosen uniformly."""
+    draws = (jax.random.bits(key, mask.shape, jnp.uint32) >> 1).astype(jnp.int32)
+    ranks = jnp.where(mask, draws, -1)
+    return mask & (ranks < cutoff(ranks, count))
 
 
 def recombine(
-    key: Key, population: Bool[Array, "members height width"], base: Count, crossover_rate: float
+    key: Key, population: Bool[Array, "members height width"], base: Count, crossover_rate: Real
 ) -> Mask:
     """Binary differential recombination: the `base` member, and a crossover of two others."""
     first_key, second_key, bits_key, forced_key = jax.random.split(key, 4)
@@ -55,30 +51,15 @@ def lowest(ranks: Field, mask: Mask, count: Count) -> Mask:
     Bisecting on the threshold costs a few passes, where a sort would cost far more.
     """
 
-    def halve(_: Count, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-        low, high = ends
+    def halve(carry: tuple[Count, Scalar, Scalar]) -> tuple[Count, Scalar, Scalar]:
+        done, low, high = carry
         middle = (low + high) / 2
-        enough = size(masked <= middle) >= count
-        return jnp.where(enough, low, middle), jnp.where(enough, middle, high)
+        enough = pixel_count(masked <= middle) >= count
+        return done + 1, jnp.where(enough, low, middle), jnp.where(enough, middle, high)
 
     masked = jnp.where(mask, ranks, jnp.inf)
-    ends = jnp.min(masked), jnp.max(ranks, where=mask, initial=-jnp.inf)
-    return mask & (masked <= jax.lax.fori_loop(0, _BISECTIONS, halve, ends)[1])
-
-
-def largest(values: Field, count: Count) -> Mask:
-    """Marks exactly `count` pixels, those with the largest `values`. None may be negative."""
-    # Such floats are ordered as their bits are, so the threshold is found bit by bit.
-    bits = jax.lax.bitcast_convert_type(jnp.abs(values), jnp.int32)
-
-    def try_bit(index: Count, threshold: Count) -> Count:
-        raised = threshold | (jnp.int32(1 << 30) >> index)
-        return jnp.where(size(bits >= raised) >= count, raised, threshold)
-
-    threshold = jax.lax.fori_loop(jnp.int32(0), jnp.int32(31), try_bit, jnp.int32(0))
-    above, tied = bits > threshold, bits == threshold
-    places = jnp.cumsum(tied.ravel(), dtype=jnp.int32).reshape(tied.shape)
-    return above | (tied & (places <= count - size(above)))
+    first = jnp.int32(0), jnp.min(masked), jnp.max(ranks, where=mask, initial=-jnp.inf)
+    return mask & (masked <= repeat(lambda carry: carry[0] < _BISECTIONS, halve, first, count)[2])
 
 
 def highest_one(ranks: Field, mask: Mask) -> Mask:

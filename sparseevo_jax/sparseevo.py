@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from querax import Attack, Status, Task, select, when
-from querax.distances import changed_pixels, length
+from querax.distances import length
+from querax.pixels import changed_pixels, pixel_count
 from querax.settings import require_between, require_choice, require_integer, require_positive
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Key, Mask
+from querax.types import Count, Flag, Image, Key, Mask, Real
 from sparseevo_jax import masks, starts
 
 
@@ -34,7 +35,7 @@ class Population(NamedTuple):
 
 class Search(NamedTuple):
     population: Population
-    noise: starts.NoiseSearch | None  # None if a start was given.
+    noise: starts.NoiseSearch
     needed: Mask  # Pixels of the best member that could not be removed alone.
 
 
@@ -59,28 +60,33 @@ class SparseEvo(Attack[Search]):
             flips drop one (the paper's beta).
         start_noise: The noise that finds a start: "salt_and_pepper", "uniform" or "gaussian".
 
+    Example:
+        >>> querax.run(SparseEvo(), model, images, goal, key=key, budget=200).found.tolist()
+        [True, True]
+
     Reference:
         Vo, Abbasnejad and Ranasinghe, "Query Efficient Decision Based Sparse Attacks
         Against Black-Box Deep Learning Models", 2022.
     """
 
     population_size: int = 10
-    initial_rate: float = 0.004
-    mutation_rate: float | None = None
-    crossover_rate: float = 0.5
+    initial_rate: Real = 0.004
+    mutation_rate: Real | None = None
+    crossover_rate: Real = 0.5
     stop_early: bool = False
     recombination: Literal["best", "random"] = "best"
-    one_bit_share: float = 1.0
+    one_bit_share: Real = 1.0
     start_noise: starts.Noise = "salt_and_pepper"
 
     norm = "l0"
     needs_scores = False
+    survives_rounding = True
 
     def __post_init__(self) -> None:
         require_integer("population_size", self.population_size, minimum=3)
         require_positive("initial_rate", self.initial_rate, maximum=1)
         require_positive("crossover_rate", self.crossover_rate, maximum=1)
-        require_choice("stop_early", self.stop_early, (True, False))
+        require_choice("stop_early", self.stop_early)
         if self.mutation_rate is not None:
             require_positive("mutation_rate", self.mutation_rate, maximum=1)
         require_choice("recombination", self.recombination, ("best", "random"))
@@ -92,7 +98,7 @@ class SparseEvo(Attack[Search]):
     def init(self, task: Task) -> Search:
         return Search(
             population=self._populate(task.origin, task),
-            noise=starts.init(task, self.start_noise) if task.start is None else None,
+            noise=starts.init(task, self.start_noise),
             needed=jnp.zeros(task.source.shape[:2], bool),
         )
 
@@ -102,7 +108,7 @@ class SparseEvo(Attack[Search]):
             start=start,
             members=jnp.repeat(mask[None], self.population_size, axis=0),
             fitness=jnp.full(self.population_size, length(start - task.source)),
-            sizes=jnp.full(self.population_size, masks.size(mask)),
+            sizes=jnp.full(self.population_size, pixel_count(mask)),
             filled=jnp.int32(0),
             failures=jnp.int32(0),
         )
@@ -118,26 +124,25 @@ class SparseEvo(Attack[Search]):
         parent, drop = select(
             initialising,
             (population.members[-1], self._initial_drop(population) - population.failures),
-            (child, self._mutation_drop(masks.size(child), task)),
+            (child, self._mutation_drop(pixel_count(child), task)),
         )
-        most = max(1, int(max(self.initial_rate, self._mutation_rate(task)) * child.size))
-        mask = masks.clear_random(mutation_key, parent, drop, most)
-        if self.one_bit_share < 1:
-            absent = changed_pixels(population.start, task.source) & ~parent
-            mask |= ~initialising & self._revived(mutation_key, absent, drop, most)
+        mask = masks.clear_random(mutation_key, parent, drop)
+        revives = jnp.asarray(self.one_bit_share < 1) & ~initialising
+        absent = changed_pixels(population.start, task.source) & ~parent
+        mask = when(revives, self._revive, mask, mutation_key, absent, drop)
         query = jnp.where(mask[..., None], population.start, task.source)
-        if search.noise is None:
+        if task.start is not None:
             return query
         return jnp.where(search.noise.finished, query, search.noise.candidate)
 
-    def _revived(self, key: Key, absent: Mask, drop: Count, most: int) -> Mask:
-        """Chooses pixels to bring back. Their count is rounded at random, or it would be 0."""
+    def _revive(self, mask: Mask, key: Key, absent: Mask, drop: Count) -> Mask:
+        """Brings pixels back. Their count is rounded at random, or it would be 0."""
         rounding_key, key = jax.random.split(jax.random.fold_in(key, 1))
         wanted = drop.astype(jnp.float32) * (1 / self.one_bit_share - 1)
         count = (wanted + jax.random.uniform(rounding_key, (), jnp.float32)).astype(jnp.int32)
-        return absent & ~masks.clear_random(key, absent, count, most)
+        return mask | (absent & ~masks.clear_random(key, absent, count))
 
-    def _mutation_rate(self, task: Task) -> float:
+    def _mutation_rate(self, task: Task) -> Real:
         if self.mutation_rate is not None:
             return self.mutation_rate
         height, width, _ = task.source.shape
@@ -149,13 +154,13 @@ class SparseEvo(Attack[Search]):
         return jnp.maximum(1, (rate * size.astype(jnp.float32)).astype(jnp.int32))
 
     def _initial_drop(self, population: Population) -> Count:
-        drop = int(self.initial_rate * population.members[0].size)
+        drop = jnp.int32(self.initial_rate * population.members[0].size)
         # Dropping every pixel would only query the source again.
         return jnp.maximum(1, jnp.minimum(drop, population.sizes[-1] - 1))
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
         evolved = self._evolve(search, task, query, answer)
-        if search.noise is None:
+        if task.start is not None:
             return evolved
         seeking, noise = (
             ~search.noise.finished,
@@ -170,7 +175,7 @@ class SparseEvo(Attack[Search]):
     def _evolve(self, search: Search, task: Task, query: Image, adversarial: Flag) -> Search:
         population = search.population
         mask = changed_pixels(query, task.source)
-        size, fitness = masks.size(mask), length(query - task.source)
+        size, fitness = pixel_count(mask), length(query - task.source)
         initialising = population.filled < self.population_size
         worst = jnp.argmax(jnp.where(_is_largest(population.fitness), population.sizes, -1))
         slot = jnp.where(initialising, population.filled, worst.astype(jnp.int32))
@@ -191,8 +196,8 @@ class SparseEvo(Attack[Search]):
             return search._replace(population=updated)
         best = population.members[population.best]
         removed = best & ~mask
-        only_one_can_go = self._mutation_drop(masks.size(best), task) == 1
-        informative = ~initialising & only_one_can_go & (masks.size(removed) == 1)
+        only_one_can_go = self._mutation_drop(pixel_count(best), task) == 1
+        informative = ~initialising & only_one_can_go & (pixel_count(removed) == 1)
         needed = (search.needed | (removed & informative)) & ~adversarial
         return search._replace(population=updated, needed=needed)
 
@@ -203,8 +208,8 @@ class SparseEvo(Attack[Search]):
         if self.stop_early:
             best = population.members[population.best]
             nested = jnp.all(population.members | ~best[None])
-            converged |= (masks.size(best) == 1) | (nested & jnp.all(search.needed == best))
-        has_start = True if search.noise is None else search.noise.finished
+            converged |= (pixel_count(best) == 1) | (nested & jnp.all(search.needed == best))
+        has_start = search.noise.finished
         return first_status(
             (has_start & (start_size == 0), Status.NO_START_FOUND),
             (has_start & converged, Status.CONVERGED),

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from querax import Task, select
-from querax.distances import changed_pixels
+from querax.control import repeat
+from querax.pixels import changed_pixels, pixel_count
 from querax.types import Count, Flag, Image, Key, Scalar
-from sparseevo_jax import masks
 
 Noise = Literal["salt_and_pepper", "uniform", "gaussian"]
 
@@ -42,9 +42,11 @@ class NoiseSearch(NamedTuple):
 
 
 def init(task: Task, noise: Noise = "salt_and_pepper") -> NoiseSearch:
-    height, width, _ = task.source.shape
-    zero = jnp.int32(0)
-    search = NoiseSearch(task.source, zero, zero, jnp.float32(1), jnp.int32(height * width + 1))
+    """Returns the first candidate. With a start, the search is finished at once."""
+    zero, one = jnp.int32(0), jnp.float32(1)
+    if task.start is not None:
+        return NoiseSearch(task.start, jnp.int32(_ROUNDS), zero, one, zero)
+    search = NoiseSearch(task.source, zero, zero, one, jnp.int32(task.source[..., 0].size + 1))
     return _next_candidate(search, task, jnp.asarray(True), noise)
 
 
@@ -63,7 +65,7 @@ def tell(
 
 
 def _pixels(search: NoiseSearch, task: Task) -> Count:
-    return masks.size(changed_pixels(search.candidate, task.source))
+    return pixel_count(changed_pixels(search.candidate, task.source))
 
 
 def _noisy(key: Key, source: Image, density: Scalar, noise: Noise) -> Image:
@@ -86,4 +88,4 @@ def _next_candidate(search: NoiseSearch, task: Task, wanted: Flag, noise: Noise)
         search = search._replace(candidate=_noisy(key, task.source, search.density, noise))
         return search, ~search.finished & (_pixels(search, task) >= search.fewest_pixels)
 
-    return jax.lax.while_loop(lambda carry: carry[1], draw, (search, wanted & ~search.finished))[0]
+    return repeat(lambda carry: carry[1], draw, (search, wanted & ~search.finished), task)[0]

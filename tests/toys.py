@@ -5,9 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 
 import querax
+from querax_experiments.catalog import ATTACKS
 
 SHAPE, CLASSES = (8, 8, 3), 6
 KEY = jax.random.key(0)
+
+
+# The baselines' lengths are set for 224x224 images, and the toys have 8x8.
+SETTINGS = {
+    "square": {"radius": 1.0, "schedule_queries": 1000},
+    "simba": {"step_size": 0.05},
+    "ppba": {"step_size": 0.005},
+}
+
+
+def attack(name):
+    return ATTACKS[name](**SETTINGS.get(name, {}))
 
 
 def pictures(count=4, shape=SHAPE, seed=0):

@@ -9,9 +9,8 @@ from gsbak_jax import estimators
 from gsbak_jax.estimators import Reading
 from gsbak_jax.geometric import Geometric, Phase, Search
 from querax import Goal, Task, select
-from querax.arithmetic import rounded
 from querax.settings import require_choice
-from querax.types import Flag, Image, Scalar
+from querax.types import Count, Flag, Image, Scalar
 
 _NOISE_GROWTH = 0.02
 # A share of the distance, and so of the source's margin: far above float32 rounding.
@@ -31,6 +30,10 @@ class CGBA(Geometric):
         search: "flat" is CGBA and "curved" is CGBA-H. The default is the first for
             untargeted goals and the second for targeted ones, as their authors advise.
             The other settings are those of `GSBAK`.
+
+    Example:
+        >>> querax.run(CGBA(), model, images, goal, key=key, budget=300).found.tolist()
+        [True, True]
 
     Reference:
         Reza, Rahmati, Wu and Dai, "CGBA: Curvature-aware Geometric Black-box Attack", 2023.
@@ -57,8 +60,11 @@ class CGBA(Geometric):
     def _weight(self, anchor: Reading, probe: Reading, goal: Goal, walking: Flag) -> Scalar:
         return estimators.decision(anchor, probe)
 
+    def independent_queries(self, search: Search, task: Task) -> Count:
+        return jnp.where(search.probes == _NUDGING, 1, super().independent_queries(search, task))
+
     def ask(self, search: Search, task: Task) -> Image:
-        nudged = search.anchor.image + rounded(_NUDGE * (search.anchor.image - task.source))
+        nudged = search.anchor.image + _NUDGE * (search.anchor.image - task.source)
         return jnp.where(search.probes == _NUDGING, nudged, super().ask(search, task))
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:

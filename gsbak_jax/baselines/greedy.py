@@ -43,10 +43,11 @@ class Greedy(Attack[Search], Generic[Proposer]):
     def init(self, task: Task) -> Search:
         return Search(self._first(task), jnp.float32(-jnp.inf), jnp.int32(0), jnp.asarray(False))
 
-    def begin(self, search: Search, task: Task, answer: Answer) -> Search:
-        if task.start is not None:
-            return search
+    def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
         return search._replace(objective=self.objective(answer.logits, task.goal))
+
+    def resume(self, search: Search, task: Task, image: Image, answer: Answer) -> Search:
+        return search._replace(succeeded=answer.adversarial)
 
     def ask(self, search: Search, task: Task) -> Image:
         return self._propose(search.proposer, task)
@@ -67,6 +68,3 @@ class Greedy(Attack[Search], Generic[Proposer]):
             (search.succeeded, Status.CONVERGED),
             (search.ignored_queries >= _PATIENCE, Status.STALLED),
         )
-
-    def for_8_bit(self) -> Attack | None:
-        return None

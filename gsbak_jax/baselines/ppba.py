@@ -12,10 +12,10 @@ from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from gsbak_jax.baselines.simba import frequency_bands
 from querax import Goal, Task
-from querax.arithmetic import sample
 from querax.distances import length
+from querax.noise import sample
 from querax.settings import require_choice, require_integer, require_positive
-from querax.types import Flag, Image, Scalar, Scores
+from querax.types import Flag, Image, Real, Scalar, Scores
 
 Block = Float[Array, "rows columns channels"]
 PerMove = Float[Array, "3 rows columns channels"]  # Down, stay and up.
@@ -40,20 +40,24 @@ class PPBA(Greedy[Walk]):
         count_successes: Whether accepted moves become likelier, as PPBA's paper says. Its
             ImageNet script, which GSBA^K ran, counts only the failures.
 
+    Example:
+        >>> querax.run(PPBA(0.01), model, images, goal, key=key, budget=300).found.tolist()
+        [True, True]
+
     Reference:
         Li et al., "Projection & Probability-Driven Black-Box Attack", 2020.
     """
 
-    step_size: float = 0.001
+    step_size: Real = 0.001
     atoms: int = 1500
-    radius: float = 5.0
+    radius: Real = 5.0
     count_successes: bool = False
 
     def __post_init__(self) -> None:
         require_positive("step_size", self.step_size)
         require_positive("radius", self.radius)
         require_integer("atoms", self.atoms, minimum=1)
-        require_choice("count_successes", self.count_successes, (True, False))
+        require_choice("count_successes", self.count_successes)
 
     def objective(self, logits: Scores, goal: Goal) -> Scalar:
         return goal.margin(logits)
@@ -80,9 +84,7 @@ class PPBA(Greedy[Walk]):
         return moves, moved * (self.radius / jnp.maximum(length(moved), self.radius))
 
     def _propose(self, proposer: Walk, task: Task) -> Image:
-        return task.source + dct.ordered_inverse(
-            self._draw(proposer, task)[1], *task.source.shape[:2]
-        )
+        return task.source + dct.inverse(self._draw(proposer, task)[1], *task.source.shape[:2])
 
     def _update(self, proposer: Walk, task: Task, query: Image, accepted: Flag) -> Walk:
         moves, moved = self._draw(proposer, task)

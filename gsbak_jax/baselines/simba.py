@@ -12,9 +12,8 @@ from jaxtyping import Array, Int
 from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from querax import Task
-from querax.arithmetic import rounded
 from querax.settings import require_integer, require_positive
-from querax.types import Count, Flag, Image
+from querax.types import Count, Flag, Image, Real
 
 
 def frequency_bands(
@@ -45,11 +44,15 @@ class SimBA(Greedy[Sweep]):
             random order. The default is an eighth of the image's side: 28 at 224.
         stride: How much each later band widens that block. The default is a 32nd.
 
+    Example:
+        >>> querax.run(SimBA(), model, images, goal, key=key, budget=300).found.tolist()
+        [True, True]
+
     Reference:
         Guo, Gardner, You, Wilson and Weinberger, "Simple Black-box Adversarial Attacks", 2019.
     """
 
-    step_size: float = 0.1
+    step_size: Real = 0.1
     first_band: int | None = None
     stride: int | None = None
 
@@ -72,7 +75,7 @@ class SimBA(Greedy[Sweep]):
         horizontal = jnp.asarray(dct.basis(width))[column]
         colour = jnp.where(jnp.arange(channels, dtype=jnp.int32) == channel, step, 0)
         wave = vertical[:, None, None] * jnp.outer(horizontal, colour)[None]
-        return sweep.perturbation + rounded(wave)
+        return sweep.perturbation + wave
 
     def _propose(self, proposer: Sweep, task: Task) -> Image:
         return task.source + self._stepped(proposer)

@@ -10,15 +10,16 @@ from jaxtyping import Array, Float, Int
 
 from gsbak_jax.baselines.greedy import Greedy, Search
 from querax import Answer, Goal, Task, select
+from querax.control import repeat
 from querax.distances import length, unit
-from querax.eight_bit import round_image
+from querax.levels import round_image
 from querax.settings import require_integer, require_positive
-from querax.types import Count, Field, Flag, Image, Key, Mask, Scalar, Scores
+from querax.types import Count, Field, Flag, Image, Key, Mask, Real, Scalar, Scores, Whole
 
 # The window's area halves at these ten-thousandths of the schedule.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _TILES_ACROSS = 5
-_SCALE_BITS = 10
+_FINEST_MULTIPLE = 2.0**-10
 # Keeps a distance below the radius, however its sum rounds.
 _ROUNDING_ROOM = 1e-4
 
@@ -44,14 +45,20 @@ class Square(Greedy[Squares]):
         schedule_queries: The queries over which the windows shrink. The default is the
             budget, and then a short run is not the beginning of a long one.
 
+    Example:
+        >>> querax.run(Square(radius=2), model, images, goal, key=key, budget=300).found.tolist()
+        [True, True]
+
     Reference:
         Andriushchenko, Croce, Flammarion and Hein, "Square Attack: a query-efficient
         black-box adversarial attack via random search", 2020.
     """
 
-    radius: float = 4.0
-    first_area: float | None = None
-    schedule_queries: int | None = None
+    radius: Real = 4.0
+    first_area: Real | None = None
+    schedule_queries: Whole | None = None
+
+    survives_rounding = True
 
     def __post_init__(self) -> None:
         require_positive("radius", self.radius)
@@ -63,7 +70,7 @@ class Square(Greedy[Squares]):
     def objective(self, logits: Scores, goal: Goal) -> Scalar:
         return goal.soft_margin(logits) if goal.is_targeted else goal.margin(logits)
 
-    def begin(self, search: Search, task: Task, answer: Answer) -> Search:
+    def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
         return search  # The tiling is accepted whatever it scores.
 
     def _first(self, task: Task) -> Squares:
@@ -71,18 +78,32 @@ class Square(Greedy[Squares]):
 
     def _side(self, steps: Count, task: Task) -> Count:
         height, width, _ = task.source.shape
-        first_area = self.first_area or (0.02 if task.goal.is_targeted else 0.1)
-        areas = first_area * height * width / 2 ** np.arange(len(_HALVINGS) + 1)
-        sides = np.minimum(np.maximum(np.round(areas**0.5), 3).astype(np.int32) | 1, height)
-        total = jnp.asarray(self.schedule_queries or task.budget, jnp.float32)
+        usual_area = 0.02 if task.goal.is_targeted else 0.1
+        first_area = usual_area if self.first_area is None else self.first_area
+        total = jnp.float32(task.budget if self.schedule_queries is None else self.schedule_queries)
         progress = jnp.floor(1e4 * steps.astype(jnp.float32) / total)
-        stage = jnp.sum(progress > jnp.array(_HALVINGS, jnp.float32))
-        return jnp.asarray(np.minimum(sides, width))[stage]
+        halvings = jnp.sum(progress > jnp.array(_HALVINGS, jnp.float32), dtype=jnp.float32)
+        side = jnp.round(jnp.sqrt(first_area * height * width * jnp.exp2(-halvings)))
+        return jnp.minimum(jnp.maximum(side, 3).astype(jnp.int32) | 1, min(height, width))
 
     def _propose(self, proposer: Squares, task: Task) -> Image:
         moved = self._moved(proposer.perturbation, self._side(proposer.steps, task), task.key)
         direction = unit(select(proposer.steps < 0, proposer.perturbation, moved))
-        return task.source + self.radius * (1 - _ROUNDING_ROOM) * direction
+        change = self.radius * (1 - _ROUNDING_ROOM) * direction
+        return self._rounded(change, task.source) if task.quantize else task.source + change
+
+    def _rounded(self, change: Image, source: Image) -> Image:
+        """Rounds to 8 bits the longest multiple of `change` that then stays within the radius."""
+
+        def refine(carry: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+            multiple, stride = carry
+            longer = round_image(source + (multiple + stride) * change, source)
+            fits = length(longer - source) < self.radius * (1 - _ROUNDING_ROOM)
+            return jnp.where(fits, multiple + stride, multiple), stride / 2
+
+        first = jnp.float32(0), jnp.float32(1)
+        multiple, _ = repeat(lambda carry: carry[1] > _FINEST_MULTIPLE, refine, first, change)
+        return round_image(source + multiple * change, source)
 
     def _moved(self, perturbation: Image, side: Count, key: Key) -> Image:
         height, width, channels = perturbation.shape
@@ -116,26 +137,6 @@ class Square(Greedy[Squares]):
     def _update(self, proposer: Squares, task: Task, query: Image, accepted: Flag) -> Squares:
         perturbation = jnp.where(accepted, query - task.source, proposer.perturbation)
         return Squares(perturbation, proposer.steps + 1)
-
-    def for_8_bit(self) -> "Square":
-        return _EightBitSquare(**dataclasses.asdict(self))
-
-
-class _EightBitSquare(Square):
-    """Rounds the longest multiple of a proposal that then stays within the radius."""
-
-    def _propose(self, proposer: Squares, task: Task) -> Image:
-        change = super()._propose(proposer, task) - task.source
-
-        def rounded(scale: Scalar) -> Image:
-            return round_image(task.source + scale * change, task.source)
-
-        def refine(index: Count, scale: Scalar) -> Scalar:
-            longer = scale + jnp.exp2(-index.astype(jnp.float32))
-            fits = length(rounded(longer) - task.source) < self.radius * (1 - _ROUNDING_ROOM)
-            return jnp.where(fits, longer, scale)
-
-        return rounded(jax.lax.fori_loop(0, _SCALE_BITS, refine, jnp.float32(0)))
 
 
 def _energies(image: Image) -> Float[Array, "1 1 channels"]:

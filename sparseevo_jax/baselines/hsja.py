@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from querax import Attack, Status, Task, select, when
-from querax.arithmetic import rounded, sample
-from querax.distances import changed_pixels, length, unit
+from querax.distances import length, unit
+from querax.noise import sample
+from querax.pixels import changed_pixels, largest, pixel_count
 from querax.settings import require_choice, require_integer
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Key, Scalar
-from sparseevo_jax import masks
+from querax.types import Count, Flag, Image, Key, Scalar, Whole
 
 _MOST_DRAWS = 1000
 _MOST_PROBES = 10_000
@@ -79,22 +79,27 @@ class L0HSJA(Attack[Search]):
         settle: Whether to bisect each projection back to the boundary, without which
             nearly all probes agree. The paper does not say.
 
+    Example:
+        >>> querax.run(L0HSJA(), model, images, goal, key=key, budget=200).found.tolist()
+        [True, True]
+
     Reference:
         Chen, Jordan and Wainwright, "HopSkipJumpAttack: A Query-Efficient Decision-Based
         Attack", 2020.
     """
 
-    base_probes: int = 100
+    base_probes: Whole = 100
     keep: Literal["largest", "smallest", "all"] = "largest"
     settle: bool = True
 
     norm = "l0"
     needs_scores = False
+    survives_rounding = True
 
     def __post_init__(self) -> None:
         require_integer("base_probes", self.base_probes, minimum=1)
         require_choice("keep", self.keep, ("largest", "smallest", "all"))
-        require_choice("settle", self.settle, (True, False))
+        require_choice("settle", self.settle)
 
     def init(self, task: Task) -> Search:
         blank, has_start = jnp.zeros_like(task.source), task.start is not None
@@ -114,13 +119,13 @@ class L0HSJA(Attack[Search]):
         stage, offset = search.stage, search.anchor - task.source
         distance, rounds = length(offset), search.round.astype(jnp.float32)
         probe_length = jnp.where(search.round == 1, _FIRST_PROBE_LENGTH, distance / offset.size)
-        probe = probe_length * unit(rounded(sample(jax.random.normal, task.key, offset.shape)))
+        probe = probe_length * unit(sample(jax.random.normal, task.key, offset.shape))
         stride = distance * jax.lax.rsqrt(rounds) * jnp.exp2(-stage.queries.astype(jnp.float32))
         step = stride * self._estimate(search)
         query = jnp.where(
             (stage.phase == Phase.PROBE) | (stage.phase == Phase.STEP),
-            search.anchor + rounded(jnp.where(stage.phase == Phase.PROBE, probe, step)),
-            task.source + rounded(stage.middle * offset),
+            search.anchor + jnp.where(stage.phase == Phase.PROBE, probe, step),
+            task.source + stage.middle * offset,
         )
 
         def draw(image: Image, key: Key) -> Image:
@@ -130,22 +135,29 @@ class L0HSJA(Attack[Search]):
         return when(stage.phase == Phase.PROJECT, self._project, query, search, task.source)
 
     def _probes(self, search: Search) -> Count:
-        wanted = self.base_probes * jnp.sqrt(search.round.astype(jnp.float32))
+        wanted = jnp.float32(self.base_probes) * jnp.sqrt(search.round.astype(jnp.float32))
         return jnp.minimum(wanted.astype(jnp.int32), _MOST_PROBES)
+
+    def round_size(self, shape: tuple[int, ...]) -> None:
+        return None
+
+    def independent_queries(self, search: Search, task: Task) -> Count:
+        probing = search.stage.phase == Phase.PROBE
+        return jnp.where(probing, self._probes(search) - search.stage.queries, 1)
 
     def _estimate(self, search: Search) -> Image:
         """Sums the probes by their signs, less the mean sign unless they all agree."""
         share = search.inside_count.astype(jnp.float32) / self._probes(search).astype(jnp.float32)
         share = jnp.where(search.inside_count % self._probes(search) == 0, 0.5, share)
-        return unit(rounded((1 - share) * search.inside) - rounded(share * search.outside))
+        return unit((1 - share) * search.inside - share * search.outside)
 
     def _project(self, _: Image, search: Search, source: Image) -> Image:
         change = jnp.sum(jnp.square(search.anchor - source), axis=-1)
         count = search.stage.middle.astype(jnp.int32)
         if self.keep == "smallest":
-            kept = ~masks.largest(change, change.size - count)
+            kept = ~largest(change, change.size - count)
         else:
-            kept = masks.largest(change, count)
+            kept = largest(change, count)
         return jnp.where(kept[..., None], search.anchor, source)
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
@@ -215,4 +227,4 @@ class L0HSJA(Attack[Search]):
 
 
 def _pixels(image: Image, task: Task) -> Count:
-    return masks.size(changed_pixels(image, task.source))
+    return pixel_count(changed_pixels(image, task.source))

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from querax import Answer, Attack, Goal, Status, Task, select, when
 from querax.settings import require_choice, require_integer, require_positive
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Key, Scalar, Scores
+from querax.types import Count, Flag, Image, Key, Real, Scalar, Scores, Whole
 from sparseevo_jax import masks
 
 
 class Plan(NamedTuple):
-    steps: int
-    step_size: float
-    most_pixels: int
+    steps: Whole
+    step_size: Real
+    most_pixels: Whole
 
 
 # SparseEvo's authors' settings, by whether the image is small and whether the goal is targeted.
@@ -51,19 +51,24 @@ class PGD0(Attack[Search]):
         resolution: The bisection ends when its ends are at most this far apart.
         margin_loss: Whether to raise the goal's margin, in place of the published losses.
 
+    Example:
+        >>> querax.run(PGD0(), model, images, goal, key=key, budget=200).found.tolist()
+        [True, True]
+
     Reference:
         Croce and Hein, "Sparse and Imperceivable Adversarial Attacks", 2019.
     """
 
-    steps: int | None = None
-    step_size: float | None = None
-    most_pixels: int | None = None
-    resolution: int = 5
+    steps: Whole | None = None
+    step_size: Real | None = None
+    most_pixels: Whole | None = None
+    resolution: Whole = 5
     margin_loss: bool = False
 
     norm = "l0"
     needs_scores = True
     needs_gradient = True
+    survives_rounding = True
 
     def __post_init__(self) -> None:
         for name in ("steps", "most_pixels"):
@@ -72,7 +77,7 @@ class PGD0(Attack[Search]):
         if self.step_size is not None:
             require_positive("step_size", self.step_size)
         require_integer("resolution", self.resolution, minimum=1)
-        require_choice("margin_loss", self.margin_loss, (True, False))
+        require_choice("margin_loss", self.margin_loss)
 
     def objective(self, logits: Scores, goal: Goal) -> Scalar:
         if self.margin_loss:
@@ -85,11 +90,9 @@ class PGD0(Attack[Search]):
     def _plan(self, task: Task) -> Plan:
         pixels = task.source[..., 0].size
         default = _PLANS[pixels <= masks.SMALL_IMAGE_PIXELS, task.goal.is_targeted]
-        return Plan(
-            self.steps or default.steps,
-            self.step_size or default.step_size,
-            min(self.most_pixels or default.most_pixels, pixels),
-        )
+        given = {name: getattr(self, name) for name in Plan._fields}
+        plan = default._replace(**{name: x for name, x in given.items() if x is not None})
+        return plan._replace(most_pixels=jnp.minimum(plan.most_pixels, pixels))
 
     def _pixels(self, search: Search) -> Count:
         is_open = search.enough - search.too_few > self.resolution
@@ -98,7 +101,9 @@ class PGD0(Attack[Search]):
     def init(self, task: Task) -> Search:
         zero, most = jnp.int32(0), jnp.int32(self._plan(task).most_pixels)
         search = Search(task.source, zero, zero, most, jnp.asarray(False))
-        point = project(_random_image(task.source, task.key), task.source, self._pixels(search))
+        point = self.distance.project(
+            _random_image(task.source, task.key), task.source, self._pixels(search)
+        )
         return search._replace(point=point)
 
     def ask(self, search: Search, task: Task) -> Image:
@@ -120,7 +125,7 @@ class PGD0(Attack[Search]):
         stepped = query + (plan.step_size / typical) * answer.gradient
         wanted = when(ended, _random_image, stepped, task.key)
         return search._replace(
-            point=project(wanted, task.source, self._pixels(search)),
+            point=self.distance.project(wanted, task.source, self._pixels(search)),
             steps=jnp.where(ended, 0, search.steps + 1),
         )
 
@@ -134,10 +139,3 @@ class PGD0(Attack[Search]):
 
 def _random_image(like: Image, key: Key) -> Image:
     return jax.random.uniform(key, like.shape, jnp.float32)
-
-
-def project(image: Image, source: Image, pixels: Count) -> Image:
-    """Returns the valid image nearest to `image` that changes at most so many pixels."""
-    clipped = jnp.clip(image, 0, 1)
-    gains = jnp.sum(jnp.square(image - source) - jnp.square(image - clipped), axis=-1)
-    return jnp.where(masks.largest(gains, pixels)[..., None], clipped, source)

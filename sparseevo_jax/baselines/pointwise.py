@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 from querax import Attack, Status, Task, select, when
 from querax.settings import require_choice, require_integer
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Key, Scalar
+from querax.types import Count, Flag, Image, Key, Scalar, Whole
 from sparseevo_jax import starts
 
 _BISECTIONS = 10
@@ -31,7 +31,7 @@ class Pass(NamedTuple):
 
 class Search(NamedTuple):
     image: Image  # The latest adversarial query.
-    noise: starts.NoiseSearch | None  # None if a start was given.
+    noise: starts.NoiseSearch
     sweep: Pass
     tries: Count  # At the current group: first a reset, then bisections.
     clean_share: Scalar  # So much of the group's change is known not to suffice.
@@ -48,39 +48,43 @@ class Pointwise(Attack[Search]):
         repeat_resets: Whether to repeat the passes of resets until one changes nothing,
             as Foolbox does. SparseEvo's authors make one.
 
+    Example:
+        >>> querax.run(Pointwise(), model, images, goal, key=key, budget=200).found.tolist()
+        [True, True]
+
     Reference:
         Schott, Rauber, Bethge and Brendel, "Towards the first adversarially robust
         neural network model on MNIST", 2019.
     """
 
-    group_size: int = 1
+    group_size: Whole = 1
     repeat_resets: bool = False
 
     norm = "l0"
     needs_scores = False
+    survives_rounding = True
 
     def __post_init__(self) -> None:
         require_integer("group_size", self.group_size, minimum=1)
-        require_choice("repeat_resets", self.repeat_resets, (True, False))
+        require_choice("repeat_resets", self.repeat_resets)
 
     def init(self, task: Task) -> Search:
         no = jnp.asarray(False)
         groups = shuffled_ranks(task.key, task.source.shape) // self.group_size
-        noise = starts.init(task) if task.start is None else None
         sweep = Pass(groups, jnp.int32(0), no, no, no)
-        return Search(task.origin, noise, sweep, jnp.int32(0), jnp.float32(0))
+        return Search(task.origin, starts.init(task), sweep, jnp.int32(0), jnp.float32(0))
 
     def ask(self, search: Search, task: Task) -> Image:
         faded = task.source + _share(search) * (search.image - task.source)
         query = jnp.where(search.sweep.groups == _current_group(search, task), faded, search.image)
-        if search.noise is None:
+        if task.start is not None:
             return query
         return jnp.where(search.noise.finished, query, search.noise.candidate)
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
         after = self._after_try(search, task, query, answer)
-        seeking = jnp.asarray(False) if search.noise is None else ~search.noise.finished
-        if search.noise is not None:
+        seeking = ~search.noise.finished
+        if task.start is None:
             started = search._replace(
                 image=jnp.where(answer, query, search.image),
                 noise=starts.tell(search.noise, task, answer),
@@ -115,9 +119,8 @@ class Pointwise(Attack[Search]):
         )
 
     def status(self, search: Search) -> Count:
-        failed = False if search.noise is None else search.noise.failed
         return first_status(
-            (failed, Status.NO_START_FOUND), (search.sweep.converged, Status.CONVERGED)
+            (search.noise.failed, Status.NO_START_FOUND), (search.sweep.converged, Status.CONVERGED)
         )
 
 

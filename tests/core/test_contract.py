@@ -14,9 +14,9 @@ from sparseevo_jax.baselines import L0HSJA
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7, 101])
-def test_the_model_sees_exactly_the_reported_queries(quick_attack, budget):
+def test_the_model_sees_exactly_the_reported_queries(attack, budget):
     recorder = toys.Recorder()
-    result = toys.run(quick_attack, toys.host(recorder), budget=budget)
+    result = toys.run(attack, toys.host(recorder), budget=budget)
     assert len(recorder.rows) == result.queries.sum() + result.check_queries
     assert result.check_queries <= 19
     assert np.all(result.queries <= budget)

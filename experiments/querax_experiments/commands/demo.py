@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import querax
 from gsbak_jax import AdaptiveGSBAK
-from querax.eight_bit import LEVELS
+from querax.levels import LEVELS
 from querax_experiments.data.classes import short_name
 from querax_experiments.data.images import read_image
 from querax_experiments.report import curves, gallery

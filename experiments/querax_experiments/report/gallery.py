@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from querax.eight_bit import LEVELS
+from querax.levels import LEVELS
 from querax_experiments.data.classes import short_name
 from querax_experiments.report.curves import DISTANCE_NAMES, STYLE
 from querax_experiments.report.outcomes import Group, Outcome

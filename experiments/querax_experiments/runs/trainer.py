@@ -17,7 +17,7 @@ import safetensors.numpy
 from absl import logging
 from tqdm import tqdm
 
-from querax.eight_bit import LEVELS
+from querax.levels import LEVELS
 from querax.models import as_model
 from querax_experiments.data.datasets import Dataset, Labelled
 from querax_experiments.runs import files

@@ -1,0 +1,153 @@
+"""What is known about every image of a run, on the host. It is also the checkpoint."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from querax.driver import State
+from querax.result import History, Result
+from querax.status import Status
+
+Indices = Int[np.ndarray, " some"]
+
+# These arrays, the history and the diagnostics are the format that every release reads.
+_COLUMNS = ("best", "distance", "queries", "status")
+
+
+class Ledger:
+    """One row for each image.
+
+    Attributes:
+        searches: By image, the leaves of a search that is not in a slot, if it may go on.
+        restarted_at: The queries that an image had made when its search was lost.
+    """
+
+    def __init__(self, images: Float[np.ndarray, "b h w c"], blank: State | None) -> None:
+        self.best = np.clip(np.nan_to_num(images), 0, 1)
+        self.distance = np.full(len(images), np.inf, np.float32)
+        self.queries, self.status, self.restarted_at = np.zeros((3, len(images)), np.int32)
+        self.diagnostics: dict[str, np.ndarray] = {}
+        self.searches: dict[int, list[np.ndarray]] = {}
+        self._history: list[History] = []
+        self._fingerprint = _fingerprint(blank)
+
+    @property
+    def running(self) -> Bool[np.ndarray, " images"]:
+        return self.status == Status.RUNNING
+
+    def note_progress(self, images: Indices, slots: Indices, states: State, trace: Any) -> None:
+        """Takes the counts of the `images` in these `slots`, and the improvements in `trace`."""
+        trace = np.asarray(trace)[slots]
+        before = np.minimum.accumulate(np.column_stack([self.distance[images], trace]), axis=1)
+        row, place = np.nonzero(trace < before[:, :-1])
+        if len(row):
+            counts = (self.queries[images[row]] + place + 1).astype(np.int32)
+            self._history.append(History(images[row].astype(np.int32), counts, trace[row, place]))
+        for name in ("distance", "queries", "status"):
+            getattr(self, name)[images] = np.asarray(getattr(states, name))[slots]
+
+    def note_results(
+        self, images: Indices, slots: Indices, states: State, diagnostics: Mapping[str, Any]
+    ) -> None:
+        self.best[images] = np.asarray(states.best)[slots]
+        for name, values in diagnostics.items():
+            blank = np.zeros((len(self.best), *values.shape[1:]), values.dtype)
+            self.diagnostics.setdefault(name, blank)[images] = np.asarray(values)[slots]
+
+    def note_searches(self, images: Indices, slots: Indices, states: State) -> None:
+        if len(images):
+            leaves = [_to_numpy(leaf) for leaf in jax.tree.leaves(_private(states))]
+            for image, slot in zip(images.tolist(), slots, strict=True):
+                self.searches[image] = [leaf[slot].copy() for leaf in leaves]
+
+    def carry_on(self, images: Indices, slots: Indices, fresh: State) -> State:
+        """Gives the `fresh` states in these `slots` all that their `images` have done before."""
+        begun = self.queries[images] > 0
+        if not begun.any():
+            return fresh
+        images, slots = images[begun], slots[begun]
+        columns = {name: np.array(getattr(fresh, name)) for name in _COLUMNS}
+        for name, column in columns.items():
+            column[slots] = getattr(self, name)[images]
+        leaves, structure = jax.tree.flatten(_private(fresh))
+        arrays = [np.array(_to_numpy(leaf)) for leaf in leaves]
+        for image, slot in zip(images.tolist(), slots, strict=True):
+            for array, row in zip(arrays, self.searches.pop(image, ()), strict=False):
+                array[slot] = row
+        search, clearance = jax.tree.unflatten(structure, map(_from_numpy, arrays, leaves))
+        task = fresh.task.replace(queries=columns.pop("queries"))
+        return fresh.replace(task=task, search=search, clearance=clearance, **columns)
+
+    def result(self, check_queries: int) -> Result:
+        history = History.join(self._history)
+        order = np.lexsort((history.queries, history.image))
+        history = History(*(column[order] for column in history))
+        columns = (getattr(self, name) for name in _COLUMNS)
+        return Result(*columns, history, check_queries, self.diagnostics)  # type: ignore[call-arg]
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        leaves = zip(*self.searches.values(), strict=True)
+        return {
+            **{name: getattr(self, name).copy() for name in _COLUMNS},
+            **_prefixed("history", History.join(self._history)._asdict()),
+            **_prefixed("diagnostics", self.diagnostics),
+            **_prefixed("search", dict(enumerate(map(np.stack, leaves)))),
+            "search.images": np.array(list(self.searches), np.int32),
+            "search.restarted_at": self.restarted_at.copy(),
+            "search.fingerprint": np.array(self._fingerprint),
+        }
+
+    def restore(self, arrays: Mapping[str, np.ndarray], budget: int) -> None:
+        """Reads what `to_arrays` wrote. Images that used up a smaller budget run again."""
+        for name in _COLUMNS:
+            getattr(self, name)[:] = arrays[name]
+        if self.queries.max(initial=0) > budget:
+            raise ValueError(f"the checkpoint has made more queries than the budget of {budget}")
+        self._history = [History(*(arrays[f"history.{name}"] for name in History._fields))]
+        for name, values in arrays.items():
+            if name.startswith("diagnostics."):
+                self.diagnostics[name.removeprefix("diagnostics.")] = np.array(values)
+        self.status[(self.status == Status.BUDGET_SPENT) & (self.queries < budget)] = Status.RUNNING
+
+        if arrays.get("search.fingerprint") == self._fingerprint:
+            self.restarted_at[:] = arrays["search.restarted_at"]
+            leaves = [arrays[name] for i in range(len(arrays)) if (name := f"search.{i}") in arrays]
+            for row, image in enumerate(arrays["search.images"].tolist()):
+                self.searches[image] = [leaf[row] for leaf in leaves]
+        lost = self.running & ~np.isin(np.arange(len(self.best)), list(self.searches))
+        self.restarted_at[lost] = self.queries[lost]
+
+
+def _private(states: State) -> tuple[Any, Any]:
+    """Returns the part of a state that may change from one release to the next."""
+    return states.search, states.clearance
+
+
+def _fingerprint(blank: State | None) -> str:
+    """Hashes the names, shapes and types of a search's arrays."""
+    leaves = jax.tree.leaves_with_path(blank and _private(blank))
+    described = [(jax.tree_util.keystr(path), x.shape[1:], str(x.dtype)) for path, x in leaves]
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _prefixed(prefix: str, arrays: Mapping[Any, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"{prefix}.{name}": array.copy() for name, array in arrays.items()}
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _to_numpy(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _from_numpy(array: np.ndarray, like: Any) -> Any:
+    if _is_key(like):
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(like))
+    return array

@@ -1,0 +1,83 @@
+"""The images that are in progress on the devices."""
+
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Bool
+
+from querax import loop
+from querax.attack import Attack
+from querax.consulting import consult
+from querax.driver import State
+from querax.layout import Layout
+from querax.models import HostModel, JaxModel, Model
+
+EMPTY = -1
+_SECONDS_PER_CHUNK = 1.0
+
+
+class Slots:
+    """A batch of states, and the model that they query.
+
+    Attributes:
+        images: The image in each slot, or `EMPTY`.
+        states: Their states. That of an empty slot is done.
+    """
+
+    states: State
+
+    def __init__(self, attack: Attack, model: Model, layout: Layout) -> None:
+        self.images = np.full(layout.slots, EMPTY)
+        self._width, self._chunk_calls, self._mesh = layout.width, 1, None
+        whole = self._split = layout.devices[0]
+        if len(layout.devices) > 1:
+            self._mesh = Mesh(np.array(layout.devices), (loop.AXIS,))
+            self._split = NamedSharding(self._mesh, PartitionSpec(loop.AXIS))
+            whole = NamedSharding(self._mesh, PartitionSpec())
+        self._attack = jax.device_put(attack, whole)
+        self._model = model if isinstance(model, HostModel) else jax.device_put(model, whole)
+
+    def load(self, states: State, replaced: Bool[np.ndarray, " slots"]) -> None:
+        states = jax.device_put(states, self._split)
+        if not replaced.all():
+            states = jax.device_put(loop.replace_slots(self.states, states, replaced), self._split)
+        self.states = states
+
+    def advance(self, most_calls: int) -> tuple[int, loop.Trace]:
+        """Calls a host model once, or a JAX model for about a second. Returns how often."""
+        if isinstance(self._model, HostModel):
+            return 1, self._call_host(self._model)
+        calls = min(self._chunk_calls, most_calls)
+        return calls, self._run_chunk(self._model, calls)
+
+    def _run_chunk(self, model: JaxModel, calls: int) -> loop.Trace:
+        started = time.monotonic()
+        self.states, trace = loop.run_chunk(
+            self._attack, model, self.states, calls, width=self._width, mesh=self._mesh
+        )
+        trace.block_until_ready()
+        pace = calls / max(time.monotonic() - started, 1e-6)
+        self._chunk_calls = int(np.clip(pace * _SECONDS_PER_CHUNK, 1, loop.LONGEST_CHUNK))
+        return trace
+
+    def _call_host(self, model: HostModel) -> loop.Trace:
+        queries, counts = loop.ask_batch(self._attack, self.states, width=self._width)
+        meant = np.arange(self._width) < np.asarray(counts)[:, None]
+        goals = jax.tree.map(
+            lambda rows: np.asarray(rows)[meant.nonzero()[0]], self.states.task.goal
+        )
+
+        def in_their_places(answered: np.ndarray) -> np.ndarray:
+            rows = np.zeros((*meant.shape, *answered.shape[1:]), answered.dtype)
+            rows[meant] = answered
+            return rows
+
+        answers: Any = consult(self._attack, model, np.asarray(queries)[meant], goals)
+        answers = jax.tree.map(in_their_places, answers)
+        self.states, trace = loop.tell_batch(
+            self._attack, self.states, queries, counts, answers, outputs=model.outputs
+        )
+        return trace
