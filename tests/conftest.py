@@ -5,7 +5,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-import toys
+from querax_experiments.catalog import ATTACKS
 
 jax.config.update("jax_num_cpu_devices", 3)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -19,7 +19,15 @@ def private_program_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=toys.ATTACKS, scope="session")
+# The baselines' lengths are set for 224x224 images, and the toys have 8x8.
+TOY_SETTINGS = {
+    "square": {"radius": 1.0, "schedule_queries": 1000},
+    "simba": {"step_size": 0.05},
+    "ppba": {"step_size": 0.005},
+}
+
+
+@pytest.fixture(params=ATTACKS, scope="module")
 def attack_name(request):
     """Every attack. The scope keeps one attack's tests together, so they share its programs."""
     return request.param
@@ -27,4 +35,4 @@ def attack_name(request):
 
 @pytest.fixture
 def attack(attack_name):
-    return toys.attack(attack_name)
+    return ATTACKS[attack_name](**TOY_SETTINGS.get(attack_name, {}))

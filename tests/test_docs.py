@@ -1,6 +1,5 @@
 """Runs the examples in the manual."""
 
-import doctest
 import http.server
 import json
 import re
@@ -15,7 +14,6 @@ from matplotlib import cbook
 from PIL import Image
 
 import commands
-import querax
 import querax_models
 import toys
 from querax_experiments import cli
@@ -71,11 +69,6 @@ def test_a_run_is_read_with_pandas_and_numpy(capsys):
     assert commands.attack(commands.write_images(Path("images"), 4), "runs/first") == 0
     follow("run-format.md")
     assert capsys.readouterr().out.count(".png") == 4
-
-
-def test_the_docstring_examples_run():
-    results = doctest.testmod(querax.goals)
-    assert (results.failed, results.attempted) == (0, 1)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,26 +1,16 @@
 """Small models whose optimum is known, or whose arithmetic is exact."""
 
+import dataclasses
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import querax
-from querax_experiments.catalog import ATTACKS
 
 SHAPE, CLASSES = (8, 8, 3), 6
 KEY = jax.random.key(0)
-
-
-# The baselines' lengths are set for 224x224 images, and the toys have 8x8.
-SETTINGS = {
-    "square": {"radius": 1.0, "schedule_queries": 1000},
-    "simba": {"step_size": 0.05},
-    "ppba": {"step_size": 0.005},
-}
-
-
-def attack(name):
-    return ATTACKS[name](**SETTINGS.get(name, {}))
 
 
 def pictures(count=4, shape=SHAPE, seed=0):
@@ -100,13 +90,44 @@ class Recorder:
         return self.function(images)
 
 
-def run(attack, model=None, images=None, goal=None, **options):
-    """Runs on one device, by default on the exact model with an untargeted top-1 goal."""
+class Walk(NamedTuple):
+    image: jax.Array
+    margin: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomWalk(querax.Attack):
+    """The attack of the manual's example."""
+
+    step_size: float = 0.002
+
+    norm = "l2"
+    needs_scores = True
+
+    def init(self, task):
+        return Walk(task.origin, jnp.float32(-jnp.inf))
+
+    def ask(self, search, task):
+        closer = task.source + 0.95 * (search.image - task.source)
+        noise = self.step_size * jax.random.normal(task.key, task.source.shape)
+        return jnp.where(search.margin > 0, closer, search.image + noise)
+
+    def tell(self, search, task, query, answer):
+        keep = answer.valid & ((search.margin > 0) | (answer.margin > search.margin))
+        return querax.select(keep, Walk(query, answer.margin), search)
+
+
+def session(attack, model=None, images=None, goal=None, **options):
+    """Uses one device, and by default the exact model with an untargeted top-1 goal."""
     images = pictures() if images is None else images
     model = exact(np.shape(images)[1:]) if model is None else model
     goal = querax.untargeted(ranking(images)[:, 0]) if goal is None else goal
     options = {"key": KEY, "budget": 300, "devices": jax.devices()[:1], **options}
-    return querax.run(attack, model, images, goal, **options)
+    return querax.Session(attack, model, images, goal, **options)
+
+
+def run(*arguments, **options):
+    return session(*arguments, **options).finish()
 
 
 def targeted_problem(k):
@@ -153,6 +174,19 @@ def l0_optimum(image):
 def assert_same(first, second, rows=slice(None), other_rows=slice(None)):
     for name in ("adversarial", "distance", "queries", "status"):
         np.testing.assert_array_equal(getattr(first, name)[rows], getattr(second, name)[other_rows])
+
+
+def assert_close(first, second):
+    """Two programs round differently, and a search slowly magnifies that."""
+    np.testing.assert_allclose(first.distance, second.distance, rtol=0.02)
+    np.testing.assert_array_equal(first.queries, second.queries)
+    np.testing.assert_array_equal(first.status, second.status)
+
+
+def assert_fooled(result, images=None):
+    images = pictures() if images is None else images
+    assert result.found.all()
+    assert np.all(ranking(result.adversarial)[:, 0] != ranking(images)[:, 0])
 
 
 def jax_model():

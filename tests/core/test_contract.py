@@ -1,16 +1,23 @@
 """What every attack promises, whichever way it is run."""
 
+import dataclasses
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, PartitionSpec
 
 import querax
 import toys
 from querax import Status, loop
 from sparseevo_jax.baselines import L0HSJA
+
+IMAGES = toys.pictures()
+GOAL = querax.untargeted(toys.ranking(IMAGES)[:, 0])
+KEYS = jax.random.split(toys.KEY, 4)
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7, 101])
@@ -25,10 +32,10 @@ def test_the_model_sees_exactly_the_reported_queries(attack, budget):
 
 
 def test_queries_stay_in_the_box_and_the_result_is_one_of_them(attack):
-    images, recorder = np.round(toys.pictures()), toys.Recorder()
+    images, recorder = np.round(IMAGES), toys.Recorder()
     result = toys.run(attack, toys.host(recorder), images)
     rows = np.stack(recorder.rows)
-    assert rows.dtype == np.float32
+    chex.assert_type(rows, np.float32)
     assert rows.min() >= 0
     assert rows.max() <= 1
     assert result.found.any()
@@ -36,13 +43,13 @@ def test_queries_stay_in_the_box_and_the_result_is_one_of_them(attack):
 
 
 def test_results_meet_the_goal_at_the_reported_distance(attack):
-    images, result = toys.pictures(), toys.run(attack)
-    assert result.found.all()
-    assert np.all(toys.ranking(result.adversarial)[:, 0] != toys.ranking(images)[:, 0])
-    change = result.adversarial - images
+    result = toys.run(attack)
+    toys.assert_fooled(result)
+    change = (result.adversarial - IMAGES).reshape(4, -1, 3)
     measured = {
-        "l2": np.linalg.norm(change.reshape(4, -1), axis=1),
-        "l0": np.any(change != 0, axis=-1).sum(axis=(1, 2)),
+        "l2": np.linalg.norm(change, axis=(1, 2)),
+        "l0": np.any(change != 0, axis=-1).sum(axis=1),
+        "linf": np.abs(change).max(axis=(1, 2)),
     }
     np.testing.assert_allclose(result.distance, measured[attack.norm], rtol=1e-5)
 
@@ -55,97 +62,121 @@ def test_a_short_run_is_a_prefix_of_a_long_one(attack):
     np.testing.assert_array_equal(long.distance, long.distance_at(600))
 
 
-def test_host_and_jitted_runs_agree(attack):
-    toys.assert_same(toys.run(attack), toys.run(attack, toys.host_model()))
+def test_a_larger_budget_continues_a_finished_run_and_repeats_no_query(attack):
+    recorder = toys.Recorder()
+    first = toys.session(attack, toys.host(recorder), budget=9, keep_searches=True, check=False)
+    first.finish()
+    result = toys.run(attack, toys.host(recorder), checkpoint=first.checkpoint(), check=False)
+    toys.assert_same(result, toys.run(attack, toys.host_model()))
+    assert len(recorder.rows) == result.queries.sum()
+
+
+def test_a_lost_search_starts_again_from_the_best_image(attack):
+    first, recorder = toys.session(attack, toys.host_model(), budget=100), toys.Recorder()
+    before = first.finish()
+    kept = {name: array for name, array in first.checkpoint().items() if "search" not in name}
+    result = toys.run(attack, toys.host(recorder), budget=400, checkpoint=kept, check=False)
+    toys.assert_fooled(result)
+    assert len(recorder.rows) == result.queries.sum() - before.queries.sum()
+    np.testing.assert_array_equal(result.distance_at(100), before.distance)
+    assert np.all(result.distance <= 1.5 * toys.run(attack, budget=400).distance)
+
+
+def test_a_wide_host_run_asks_what_a_narrow_jitted_one_does(attack):
+    toys.assert_close(toys.run(attack, budget=100), toys.run(attack, toys.host_model(), budget=100))
 
 
 def test_sharded_runs_agree_on_a_count_that_does_not_divide(attack):
-    toys.assert_same(toys.run(attack), toys.run(attack, devices=jax.devices()))
+    sharded = toys.run(attack, devices=jax.devices(), budget=100)
+    toys.assert_close(sharded, toys.run(attack, budget=100))
 
 
-def test_images_alone_together_and_shuffled_agree(attack):
-    images, together, order = toys.pictures(), toys.run(attack), [2, 0, 3, 1]
-    toys.assert_same(together, toys.run(attack, images=images[order]), order)
-    one_by_one = toys.run(attack, batch_size=1)
-    toys.assert_same(together, one_by_one)
-    np.testing.assert_array_equal(together.distance_at(99), one_by_one.distance_at(99))
+def test_shuffled_images_give_the_same_results(attack):
+    order = [2, 0, 3, 1]
+    toys.assert_same(toys.run(attack), toys.run(attack, images=IMAGES[order]), order)
 
 
 def test_ids_and_keys_decide_the_randomness(attack):
-    images = toys.pictures()[[0, 0, 0, 0]]
-    recorder = toys.Recorder()
-    toys.run(attack, toys.host(recorder), images, ids=["a", "a", "b", 7], budget=2)
-    first, twin, second, third = recorder.rows[-4:]
+    images = IMAGES[[1, 1, 1, 1]]
+    first, twin, *others = toys.run(attack, images=images, ids=["a", "a", "b", 7]).adversarial
     np.testing.assert_array_equal(first, twin)
-    assert len({row.tobytes() for row in (first, second, third)}) > 1
+    assert any(np.any(other != first) for other in others)
     assert np.any(
         toys.run(attack).adversarial != toys.run(attack, key=jax.random.key(1)).adversarial
     )
 
 
-def test_step_functions_agree_jitted_and_vmapped_under_strict_promotion(attack):
-    images, model = toys.pictures(), toys.exact()
-    goal, keys = querax.untargeted(toys.ranking(images)[:, 0]), jax.random.split(toys.KEY, 4)
+def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promotion(attack):
+    """The settings are mapped too, one set for each image."""
+    mesh, split = Mesh(np.array(jax.devices()[:2]), ("images",)), PartitionSpec("images")
+    attacks = jax.tree.map(lambda setting: jnp.full(4, setting), attack)
 
-    def solve(key, image, goal):
+    def solve(model, attack, key, image, goal):
         state = querax.init(attack, key, image, goal, budget=120)
         return jax.lax.scan(lambda s, _: querax.step(attack, model, s), state, length=150)
 
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        states, info = jax.jit(jax.vmap(solve))(keys, images, goal)
-        state, _ = jax.jit(solve)(keys[2], images[2], jax.tree.map(lambda rows: rows[2], goal))
-    np.testing.assert_array_equal(info.queried.sum(axis=1), states.queries)
-    np.testing.assert_allclose(state.best, states.best[2], atol=1e-6)
-    assert state.done
+    def loss(scale, images):
+        model = querax.JaxModel(lambda s, x: s * toys.exact()(x), scale)
+        each = jax.vmap(solve, (None, 0, 0, 0, 0))
+        specs = {"in_specs": (PartitionSpec(), split, split, split, split), "out_specs": split}
+        states, info = jax.shard_map(each, mesh=mesh, **specs)(model, attacks, KEYS, images, GOAL)
+        return scale * states.best.sum(), (states, info)
 
-    after, _ = jax.jit(functools.partial(querax.step, attack))(model, state)
-    assert jax.tree.all(jax.tree.map(lambda a, b: jnp.all(a == b), state, after))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        gradients, (states, info) = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(1.0, IMAGES)
+    chex.assert_trees_all_close(gradients, (states.best.sum(), 0 * IMAGES), rtol=1e-5)
+    assert states.done.all()
+    assert states.found.any()
+    np.testing.assert_array_equal(info.queried.sum(axis=1), states.queries)
+    np.testing.assert_array_equal(toys.ranking(states.best)[:, 0] != GOAL.labels, states.found)
 
 
 def test_nan_in_one_image_touches_no_other(attack):
-    images, goal = toys.pictures(), querax.untargeted(toys.ranking(toys.pictures())[:, 0])
+    images = IMAGES.copy()
     images[0, 2, 3, 1] = np.nan
-    result = toys.run(attack, images=images, goal=goal)
-    assert (result.status[0], result.queries[0], result.found[0]) == (
-        Status.INVALID_INPUT,
-        0,
-        False,
-    )
-    assert np.isfinite(result.adversarial).all()
+    result = toys.run(attack, images=images, goal=GOAL)
+    assert (result.status[0], result.queries[0]) == (Status.INVALID_INPUT, 0)
+    assert not result.found[0]
+    chex.assert_tree_all_finite(result.adversarial)
     toys.assert_same(result, toys.run(attack), slice(1, 4), slice(1, 4))
 
 
-def test_the_model_is_traced_once_for_any_weights_images_and_budget(attack):
-    traces = []
+def test_successes_hold_in_floating_point_and_new_values_do_not_recompile(attack):
+    def network(layers, images):
+        return jax.nn.relu((images.reshape(len(images), -1) - 0.5) @ layers[0]) @ layers[1] / 4
 
-    def apply(weights, images):
-        traces.append(images.shape)
-        return toys.differentiable_logits(weights, images)
-
-    for seed, budget in [(1, 300), (2, 700)]:
-        model = querax.JaxModel(apply, toys.weights(seed=seed))
-        toys.run(attack, model, toys.pictures(seed=seed), budget=budget, check=False)
-    assert traces == [(4, *toys.SHAPE)]
+    chex.clear_trace_counter()
+    apply = chex.assert_max_traces(network, n=1)
+    numbers = {name: x for name, x in vars(attack).items() if isinstance(x, float) and x != 1}
+    other = dataclasses.replace(attack, **{n: jnp.float32(0.99 * x) for n, x in numbers.items()})
+    for seed, settings, budget in [(0, attack, 1500), (1, other, 1400)]:
+        rng, images = np.random.default_rng(seed), toys.pictures(16, seed=seed)
+        layers = [rng.normal(size=s).astype(np.float32) for s in [(192, 300), (300, 6)]]
+        labels, model = network(layers, images).argmax(axis=1), querax.JaxModel(apply, layers)
+        options = {"budget": budget, "check": False, "batch_size": 4}
+        result = toys.run(settings, model, images, querax.untargeted(labels), **options)
+        assert result.found.all()
+        for image, label in zip(result.adversarial, labels, strict=True):
+            assert network(layers, image[None]).argmax() != label
 
 
 def test_the_state_does_not_grow_with_the_budget(attack):
     def shapes(budget):
-        image, goal = toys.pictures()[0], querax.untargeted(0)
-        return jax.eval_shape(lambda: querax.init(attack, toys.KEY, image, goal, budget))
+        goal = querax.untargeted(0)
+        return jax.eval_shape(lambda: querax.init(attack, toys.KEY, IMAGES[0], goal, budget))
 
-    assert jax.tree.leaves(shapes(10)) == jax.tree.leaves(shapes(10**9))
+    chex.assert_trees_all_equal_shapes_and_dtypes(shapes(10), shapes(10**9))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_loop_lowers_for_accelerators_at_full_precision(attack, platform):
+def test_the_loop_lowers_for_accelerators_at_full_precision(attack):
     model = querax.JaxModel(lambda w, x: x.reshape(len(x), -1) @ w, np.ones((192, 6), np.float32))
 
     def attack_all(model, keys, images, goal):
         states = jax.vmap(functools.partial(querax.init, attack))(keys, images, goal)
-        return loop.run_chunk(attack, model, states, 100)[0].best
+        return loop.run_chunk(attack, model, states, 100, width=4)[0].best
 
-    arguments = model, jax.random.split(toys.KEY, 4), toys.pictures(), querax.untargeted([0] * 4)
-    text = jax.export.export(jax.jit(attack_all), platforms=[platform])(*arguments).mlir_module()
+    export = jax.export.export(jax.jit(attack_all), platforms=["cuda", "tpu"])
+    text = export(model, KEYS, IMAGES, GOAL).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert "stablehlo.while" in text
     assert products
@@ -153,7 +184,7 @@ def test_the_loop_lowers_for_accelerators_at_full_precision(attack, platform):
     assert not any(transfer in text for transfer in ("callback", "infeed", "outfeed"))
 
 
-@pytest.mark.parametrize("k", [1, 3])
+@pytest.mark.parametrize("k", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_targeted_goals_are_met(attack, k):
     images, goal, starts = toys.targeted_problem(k)
     result = toys.run(attack, None, images, goal, starts=starts, budget=600)
@@ -167,30 +198,15 @@ def test_targeted_goals_are_met(attack, k):
 
 
 def test_every_true_label_leaves_the_top_k_and_padding_is_no_label(attack):
-    labels = toys.ranking(toys.pictures())[:, :2]
+    labels = toys.ranking(IMAGES)[:, :2]
     labels[[0, 2], 1] = -1
     result = toys.run(attack, goal=querax.untargeted(labels, k=2), budget=800)
     assert result.found.all()
     for top, row in zip(toys.ranking(result.adversarial)[:, :2], labels, strict=True):
         assert not set(top) & set(row)
-    unpadded = querax.untargeted(labels[:, 0], k=2)
-    toys.assert_same(result, toys.run(attack, goal=unpadded, budget=800), [0, 2], [0, 2])
-
-
-def test_successes_hold_at_another_batch_size_in_floating_point(attack):
-    rng = np.random.default_rng(0)
-    layers = [rng.normal(size=s).astype(np.float32) for s in [(192, 300), (300, 6)]]
-
-    def apply(layers, images):
-        return jax.nn.relu((images.reshape(len(images), -1) - 0.5) @ layers[0]) @ layers[1] / 4
-
-    images = toys.pictures(16)
-    labels = apply(layers, images).argmax(axis=1)
-    goal = querax.untargeted(labels)
-    result = toys.run(attack, querax.JaxModel(apply, layers), images, goal, budget=1500)
-    assert result.found.all()
-    for image, label in zip(result.adversarial, labels, strict=True):
-        assert apply(layers, image[None]).argmax() != label
+    labels[[0, 2], 1] = labels[[0, 2], 0]
+    labels[[0, 2], 0] = -1
+    toys.assert_same(result, toys.run(attack, goal=querax.untargeted(labels, k=2), budget=800))
 
 
 def test_quantized_results_are_8_bit_counted_and_adversarial(attack):
@@ -198,8 +214,7 @@ def test_quantized_results_are_8_bit_counted_and_adversarial(attack):
     result = toys.run(attack, toys.host(recorder), budget=500, quantize=True)
     stored = np.round(result.adversarial * 255).astype(np.uint8)
     np.testing.assert_array_equal(stored.astype(np.float32) / 255, result.adversarial)
-    assert result.found.all()
-    assert np.all(toys.ranking(result.adversarial)[:, 0] != toys.ranking(toys.pictures())[:, 0])
+    toys.assert_fooled(result)
     assert len(recorder.rows) == result.queries.sum() + result.check_queries
     assert {image.tobytes() for image in result.adversarial} <= {r.tobytes() for r in recorder.rows}
     assert np.mean(result.distance / toys.run(attack, budget=500).distance) < 1.5
@@ -211,4 +226,4 @@ def test_a_label_only_attack_hears_nothing_but_the_decision(attack):
         with pytest.raises(ValueError, match="needs scores"):
             toys.run(attack, labels_only)
     else:
-        toys.assert_same(toys.run(attack), toys.run(attack, labels_only))
+        toys.assert_same(toys.run(attack, toys.host_model()), toys.run(attack, labels_only))

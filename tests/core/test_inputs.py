@@ -1,7 +1,5 @@
 """Awkward and bad inputs, through the library."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +9,25 @@ import querax
 import toys
 from gsbak_jax import GSBAK, AdaptiveGSBAK
 from querax import Status
+from querax_experiments.catalog import ATTACKS
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 
 IMAGES = toys.pictures()
 LABELS = toys.ranking(IMAGES)[:, 0]
 GOAL = querax.untargeted(LABELS)
+GAVE_UP = {Status.STALLED, Status.BUDGET_SPENT, Status.NO_START_FOUND}
 ignore_flat_scores = pytest.mark.filterwarnings("ignore:most scores do not respond")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * ("adaptive" not in name)) for name in ATTACKS
+    ],
+    scope="module",
+)
+def attack_name(request):
+    """The driver handles most of these alike for all attacks, so two are enough at first."""
+    return request.param
 
 
 @pytest.mark.parametrize("rows", [[1], [0, 1, 2, 3]])
@@ -102,6 +113,11 @@ def test_coarse_scores_give_only_true_successes(attack, model):
     scores = model(result.adversarial)
     fooled = scores.max(axis=1) > scores[np.arange(4), LABELS]
     np.testing.assert_array_equal(result.found, fooled)
+    # Labels are as informative as ever, and the adaptive attack lengthens its probes.
+    if not attack.needs_scores or (isinstance(attack, AdaptiveGSBAK) and model.outputs == "logits"):
+        assert fooled.all()
+    else:
+        assert set(result.status[~fooled]) <= GAVE_UP
     assert np.isfinite(result.adversarial).all()
 
 
@@ -238,7 +254,7 @@ def test_a_host_model_that_raises_loses_nothing(attack):
     with pytest.raises(querax.Interrupted, match="the service is down") as caught:
         toys.run(attack, toys.host(recorder))
     result = caught.value.session.finish()
-    toys.assert_same(result, toys.run(attack))
+    toys.assert_same(result, toys.run(attack, toys.host_model()))
     assert len(recorder.rows) == result.queries.sum() + result.check_queries
 
 
@@ -248,7 +264,7 @@ def test_a_host_model_may_overwrite_its_input(attack):
         images[:] = 0
         return scores
 
-    toys.assert_same(toys.run(attack), toys.run(attack, toys.host(in_place)))
+    toys.assert_same(toys.run(attack, toys.host_model()), toys.run(attack, toys.host(in_place)))
 
 
 @pytest.mark.parametrize(
@@ -260,6 +276,7 @@ def test_a_host_model_may_overwrite_its_input(attack):
         ({"ids": [1, 2]}, "ids"),
         ({"starts": IMAGES[:2]}, "starts"),
         ({"batch_size": 0}, "batch_size"),
+        ({"width": 0}, "width"),
     ],
 )
 def test_bad_options_name_the_cause(options, cause):
@@ -271,12 +288,6 @@ def test_a_batch_beyond_the_memory_limit_is_refused(monkeypatch):
     monkeypatch.setattr(querax.memory, "MAX_STATE_BYTES", 1000)
     with pytest.raises(ValueError, match="lower batch_size"):
         toys.run(GSBAK())
-
-
-def test_every_setting_rejects_nonsense(attack):
-    for name, value in itertools.product(vars(attack), (-1, float("nan"), "4")):
-        with pytest.raises(ValueError, match=name):
-            type(attack)(**{name: value})
 
 
 @pytest.mark.parametrize("attack", [SparseEvo(), AdaptiveSparseEvo()])

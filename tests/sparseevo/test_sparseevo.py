@@ -10,8 +10,7 @@ import toys
 from querax import Status
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo, masks
 
-clear_random = jax.jit(masks.clear_random, static_argnums=3)
-largest = jax.jit(masks.largest)
+clear_random = jax.jit(masks.clear_random)
 recombine = jax.jit(masks.recombine)
 
 
@@ -22,7 +21,7 @@ def changed(rows, source):
 @given(st.integers(0, 999), st.floats(0, 1), st.integers(0, 12))
 def test_mutation_clears_exactly_so_many_bits_and_sets_none(seed, density, count):
     mask = np.random.default_rng(seed).random((5, 7)) < density
-    child = np.asarray(clear_random(jax.random.key(seed), mask, count, 12))
+    child = np.asarray(clear_random(jax.random.key(seed), mask, count))
     assert not np.any(child & ~mask)
     assert child.sum() == max(0, mask.sum() - count)
 
@@ -60,13 +59,6 @@ def test_the_start_is_salt_and_pepper_of_rising_density():
     )
     assert set(np.unique(noise)) == {0, 0.5, 1}
     assert np.all(noise == noise[..., :1])
-
-
-@given(st.integers(0, 999), st.integers(0, 35), st.sampled_from([1e-30, 1, 1e30]))
-def test_exactly_the_largest_are_marked_even_among_ties(seed, count, scale):
-    values = np.float32(np.random.default_rng(seed).integers(0, 9, (5, 7)) * scale)
-    marked = np.asarray(largest(values, count))
-    assert sorted(values[marked]) == sorted(values.ravel())[35 - count :]
 
 
 @pytest.mark.parametrize(
