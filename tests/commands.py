@@ -1,5 +1,6 @@
 """Runs the `querax` command on folders of small images."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from querax_experiments import cli
 
 TESTS = Path(__file__).parent
 CLASS_NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
+
+_batch_sizes = []
 
 
 def write_images(folder, count=5, names=None, seed=0):
@@ -74,6 +77,26 @@ def read_run(*folders):
     return pd.concat(tables).sort_values(["job", "image"], ignore_index=True)
 
 
+def assert_same_run(expected, *folders):
+    pd.testing.assert_frame_equal(read_run(*folders), read_run(expected))
+
+
+def assert_continues(before, after, budget):
+    """Checks that `after` has spent the budget, and has lost nothing of `before`."""
+    assert set(after.queries) == {str(budget)}
+    for old, new in zip(before.itertuples(), after.itertuples(), strict=True):
+        assert [entry for entry in new.history if entry[0] <= int(old.queries)] == old.history
+        assert float(new.distance) <= float(old.distance)
+
+
+@contextlib.contextmanager
+def rows_sent():
+    """Yields a list that ends with the size of each batch that `model` has answered meanwhile."""
+    sizes, first = [], len(_batch_sizes)
+    yield sizes
+    sizes += _batch_sizes[first:]
+
+
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path: path.read_bytes() for path in files if ".locks" not in path.parts}
@@ -101,6 +124,7 @@ def model():
             paused.touch()
             while paused.exists():
                 time.sleep(0.02)
+        _batch_sizes.append(len(images))
         return toys.logits(images) + float(os.environ.get("DRIFT", 0)) * np.arange(6)
 
     return toys.host(logits)

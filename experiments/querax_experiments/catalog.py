@@ -2,11 +2,13 @@
 
 import ast
 import dataclasses
+import json
 from typing import Any
 
 from gsbak_jax import GSBAK, AdaptiveGSBAK
 from gsbak_jax.baselines import CGBA, PPBA, SimBA, Square
 from querax import Attack
+from querax_experiments import user_code
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 from sparseevo_jax.baselines import L0HSJA, PGD0, Pointwise
 
@@ -26,11 +28,20 @@ ATTACKS: dict[str, Any] = {
 
 
 def parse_attack(text: str) -> Attack:
-    """Builds an attack from its name and settings, as in `gsbak:reduction_factor=1`."""
+    """Builds an attack from `NAME` or `package.module:Class`, and any `:setting=value` after it."""
     name, *assignments = text.split(":")
-    if name not in ATTACKS:
-        raise ValueError(f"unknown attack {name!r}; choose from {', '.join(ATTACKS)}")
-    known = [field.name for field in dataclasses.fields(ATTACKS[name])]
+    if name in ATTACKS:
+        kind = ATTACKS[name]
+    elif assignments and assignments[0].isidentifier():
+        name += ":" + assignments.pop(0)
+        with user_code.failing_as(f"cannot load the attack {name}"):
+            kind = user_code.find(name)
+        if not (isinstance(kind, type) and issubclass(kind, Attack)):
+            raise ValueError(f"{name} is not a subclass of querax.Attack")
+    else:
+        choices = ", ".join(ATTACKS)
+        raise ValueError(f"unknown attack {name!r}; choose from {choices}, or package.module:Class")
+    known = [field.name for field in dataclasses.fields(kind)]
     settings = {}
     for assignment in assignments:
         setting, _, value = assignment.partition("=")
@@ -40,4 +51,22 @@ def parse_attack(text: str) -> Attack:
             settings[setting] = ast.literal_eval(value)
         except (ValueError, SyntaxError):
             settings[setting] = value  # A word, which the attack accepts or names as wrong.
-    return ATTACKS[name](**settings)
+    with user_code.failing_as(f"cannot set up {name}"):
+        return kind(**settings)
+
+
+def settings_of(attack: Any) -> dict[str, Any]:
+    """Returns all of an attack's settings, as JSON holds them."""
+    settings = {}
+    for name, value in dataclasses.asdict(attack).items():
+        with user_code.failing_as(f"a run cannot store {type(attack).__name__}'s {name} as JSON"):
+            settings[name] = json.loads(json.dumps(value, allow_nan=False))
+    return settings
+
+
+def with_settings(attack: Any, recorded: dict[str, Any]) -> Attack:
+    """Undoes changes of default since `settings_of` gave `recorded`, for settings in both."""
+    changed = {
+        n: recorded[n] for n, now in settings_of(attack).items() if recorded.get(n, now) != now
+    }
+    return dataclasses.replace(attack, **changed)

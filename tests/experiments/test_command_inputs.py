@@ -152,6 +152,7 @@ def test_the_smallest_budgets_run_and_report(images, tmp_path, budget):
 
 def test_greyscale_and_non_square_inputs_work(images, tmp_path):
     assert attack(images, tmp_path / "run", "--channels=1", "--image_size=5x7", "--quantize") == 0
+    assert "budget_spent" in set(read_run(tmp_path / "run").query("found == 'True'").status)
     assert cli.main(["verify", str(tmp_path / "run")]) == 0
     with np.load(next(tmp_path.glob("run/*/*/images.npz"))) as arrays:
         assert arrays["adversarial"].shape == (4, 5, 7, 1)
@@ -182,7 +183,7 @@ def test_attacks_and_ablations_run_by_name(images, tmp_path, names):
     assert attack(images, run, f"--attack={names}", "--goal=targeted", "--budget=1500") == 0
     rows = read_run(run)
     assert len(rows) == 4 * len(names.split(","))
-    assert "True" in set(rows.found)
+    assert set(rows.job[rows.found == "True"]) == set(rows.job)
     needs_start = rows.job.str.match(r".*(sparseevo|cgba|pointwise|hsja|random)")
     assert ((rows.start != "") == needs_start).all()
     assert cli.main(["verify", str(run)]) == cli.main(["report", str(run)]) == 0
@@ -233,6 +234,8 @@ def test_the_weights_hash_follows_the_weights():
         ("--class_names=ant,bee,cat,dog,eel,fox,gnu", "7 names"),
         ("--class_names=a,b,c,d,e,f", "the folder"),
         ("--shard=2/2", "--shard"),
+        ("--width=0", "width"),
+        ("--incremental", "only the built-in ResNets and VGG-16"),
     ],
 )
 def test_a_mistake_ends_in_one_line_before_the_run(images, tmp_path, flag, cause, capsys):
@@ -243,14 +246,22 @@ def test_a_mistake_ends_in_one_line_before_the_run(images, tmp_path, flag, cause
 
 
 @pytest.mark.parametrize(
-    "arguments", [["atack"], ["attack"], ["report"], ["verify", "absent"], ["demo", "--budget=0"]]
+    ("arguments", "cause"),
+    [
+        ("atack", "unknown command"),
+        ("attack", "--model is required"),
+        ("report", "name the run"),
+        ("verify absent", "absent is not a run"),
+        ("demo --budget=0", "--budget=0"),
+    ],
 )
-def test_other_commands_fail_in_one_line(arguments, capsys):
-    assert cli.main(arguments) != 0
-    assert len(capsys.readouterr().err.splitlines()) == 1
+def test_other_commands_fail_in_one_line(arguments, cause, capsys):
+    assert cli.main(arguments.split()) != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
 
 
-@pytest.mark.parametrize("command", ["attack", "demo", "report", "verify"])
+@pytest.mark.parametrize("command", ["attack", "demo", "experiment", "report", "train", "verify"])
 def test_each_command_has_help(command, capsys):
     assert cli.main([command, "--help"]) == 0
     assert f"usage: querax {command}" in capsys.readouterr().out

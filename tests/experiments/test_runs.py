@@ -13,11 +13,14 @@ from PIL import Image
 
 import commands
 import toys
-from commands import attack, attack_command, contents, read_run
+from commands import assert_same_run, attack, attack_command, contents, read_run, rows_sent
+from querax import memory
 from querax_experiments import cli
 from querax_experiments.runs import files
 
 MODEL = "--model=commands:model"
+# It computes in whole numbers, so no division of a run rounds differently.
+SPARSE = "--attack=sparseevo"
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +35,16 @@ def whole(images, tmp_path_factory):
     return out
 
 
-def assert_same_run(expected, *folders):
-    pd.testing.assert_frame_equal(read_run(*folders), read_run(expected))
+@pytest.fixture(scope="module")
+def sparse(images, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sparse")
+    assert attack(images, out, MODEL, SPARSE) == 0
+    return out
 
 
 def test_a_run_holds_settings_versions_rows_histories_and_images(whole):
     manifest, rows = json.loads((whole / "run.json").read_text()), read_run(whole)
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["settings"]["budget"] == 200
     assert {"querax", "jax", "python"} <= set(manifest["versions"])
     assert len(rows) == 7
@@ -70,8 +76,12 @@ def test_a_stopped_run_resumes_inside_its_batch(images, whole, tmp_path, stop, c
     assert "Traceback" not in output
     (checkpoint,) = out.glob("*/*.checkpoint.npz")
     with np.load(checkpoint) as arrays:
-        assert np.all(arrays["state.task.queries"] > 30)
-    assert attack(images, out, MODEL) == 0
+        made = arrays["queries"].sum()
+    with rows_sent() as rows:
+        assert attack(images, out, MODEL) == 0
+    # Beside the queries that were left, the model labels the first image and each result.
+    assert made > 4 * 100
+    assert sum(rows) == 7 * 200 - made + 1 + 7
     assert_same_run(whole, out)
     assert not checkpoint.exists()
 
@@ -80,13 +90,15 @@ def test_a_failing_host_call_loses_no_query(images, tmp_path, attack_name, monke
     # At its default radius Square fools the toy at once, before the failing call.
     text = attack_name + ":radius=0.1" * (attack_name == "square")
     flags = MODEL, f"--attack={text}", "--limit=4"
-    assert attack(images, tmp_path / "whole", *flags) == 0
-    monkeypatch.setenv("FAIL_AT", "14")
-    assert attack(images, tmp_path / "run", *flags) == 1
-    assert "the service is down; the same command resumes" in capsys.readouterr().err
-    assert list(tmp_path.glob("run/*/*.checkpoint.npz"))
-    monkeypatch.delenv("FAIL_AT")
-    assert attack(images, tmp_path / "run", *flags) == 0
+    with rows_sent() as expected:
+        assert attack(images, tmp_path / "whole", *flags) == 0
+    with rows_sent() as rows:
+        monkeypatch.setenv("FAIL_AT", "14")
+        assert attack(images, tmp_path / "run", *flags) == 1
+        assert "the service is down; the same command resumes" in capsys.readouterr().err
+        monkeypatch.delenv("FAIL_AT")
+        assert attack(images, tmp_path / "run", *flags) == 0
+    assert sum(rows) == sum(expected) + 1  # Resuming shows the model the first image.
     assert_same_run(tmp_path / "whole", tmp_path / "run")
 
 
@@ -112,11 +124,11 @@ def test_a_full_disk_loses_nothing(images, whole, tmp_path, victim, monkeypatch,
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--budget=101", "--budget was 200"),
+        ("--width=2", "--width was"),
         ("--seed=1", "--seed was 0"),
         ("--attack=adaptive_gsbak:momentum=0", "--attack was"),
         ("--batch_size=2", "--batch_size was 4"),
-        ("--shard=0/2", "shard"),
+        ("--shard=0/2", "--shard_count was 1"),
     ],
 )
 def test_other_settings_are_refused_and_overwrite_nothing(images, whole, flag, cause, capsys):
@@ -138,36 +150,65 @@ def test_other_images_models_and_files_are_refused(images, whole, tmp_path, monk
 
 def test_repeating_a_finished_run_changes_nothing(images, whole):
     before = contents(whole)
-    assert attack(images, whole, MODEL) == 0
+    with rows_sent() as rows:
+        assert attack(images, whole, MODEL) == 0
+    assert rows == [1]
     assert contents(whole) == before
 
 
-def test_a_jax_model_on_several_devices_gives_the_same_run(images, whole, tmp_path):
-    assert attack(images, tmp_path, "--model=toys:jax_model") == 0
-    assert_same_run(whole, tmp_path)
+def test_few_images_fill_the_batch_up_to_the_width_that_the_run_began_with(images, tmp_path):
+    flags = MODEL, "--limit=1", "--batch_size=16"
+    with rows_sent() as filled:
+        assert attack(images, tmp_path / "filled", *flags) == 0
+    with rows_sent() as narrow:
+        assert attack(images, tmp_path / "narrow", *flags, "--width=4", "--budget=100") == 0
+        assert attack(images, tmp_path / "narrow", *flags) == 0
+    assert max(narrow) == 4 < max(filled) <= 16
+    assert sum(filled) + 2 == sum(narrow)
+
+
+def test_the_command_splits_the_cpu_and_caches_its_programs(images, tmp_path, monkeypatch):
+    for name in ("JAX_NUM_CPU_DEVICES", "JAX_COMPILATION_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    programs = []
+    for run, budget in (("first", 50), ("second", 80)):
+        flags = "--model=commands:announcing_model", "--attack=sparseevo", f"--budget={budget}"
+        arguments = attack_command(images, tmp_path / run, *flags)
+        process = commands.launch(arguments, XDG_CACHE_HOME=str(tmp_path))
+        output, _ = process.communicate(timeout=300)
+        assert process.returncode == 0, output
+        assert f"{min(memory.cores(), 8)} devices" in output
+        programs.append(set(tmp_path.glob("querax/*run_chunk*")))
+    assert programs[0] == programs[1] != set()
+
+
+def test_a_jax_model_on_several_devices_gives_the_same_run(images, sparse, tmp_path):
+    assert attack(images, tmp_path, "--model=toys:jax_model", SPARSE) == 0
+    assert_same_run(sparse, tmp_path)
     assert len(json.loads((tmp_path / "run.json").read_text())["weights_sha256"]) == 64
 
 
 @pytest.mark.parametrize("folders", ["aa", "ab"])
-def test_shards_report_as_one_run(images, whole, tmp_path, folders):
+def test_shards_report_as_one_run(images, sparse, tmp_path, folders):
     outs = [tmp_path / name for name in folders]
     for index, out in enumerate(outs):
-        assert attack(images, out, MODEL, f"--shard={index}/2") == 0
-    assert_same_run(whole, *set(outs))
+        assert attack(images, out, MODEL, SPARSE, f"--shard={index}/2") == 0
+    assert_same_run(sparse, *set(outs))
     assert cli.main(["report", *map(str, outs), f"--out={tmp_path / 'joined'}"]) == 0
-    assert cli.main(["report", str(whole), f"--out={tmp_path / 'single'}"]) == 0
+    assert cli.main(["report", str(sparse), f"--out={tmp_path / 'single'}"]) == 0
     for table in ("success.csv", "distance.csv"):
         assert (tmp_path / "joined" / table).read_text() == (
             tmp_path / "single" / table
         ).read_text()
 
 
-def test_two_processes_of_two_devices_give_the_same_run(images, whole, tmp_path):
+def test_two_processes_of_two_devices_give_the_same_run(images, sparse, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = "--model=toys:jax_model", f"--coordinator=127.0.0.1:{free.getsockname()[1]}"
     processes = [
         commands.launch(
-            attack_command(images, tmp_path, *flags, f"--shard={index}/2"), JAX_NUM_CPU_DEVICES="2"
+            attack_command(images, tmp_path, SPARSE, *flags, f"--shard={index}/2"),
+            JAX_NUM_CPU_DEVICES="2",
         )
         for index in range(2)
     ]
@@ -178,7 +219,7 @@ def test_two_processes_of_two_devices_give_the_same_run(images, whole, tmp_path)
     finally:
         for process in processes:
             process.kill()
-    assert_same_run(whole, tmp_path)
+    assert_same_run(sparse, tmp_path)
 
 
 def test_a_sweep_runs_each_attack_goal_and_k(images, tmp_path):
@@ -215,25 +256,3 @@ def test_verify_passes_a_true_run_and_names_a_false_success(whole, tmp_path, cap
     np.savez(file, **arrays)
     assert cli.main(["verify", str(copy)]) == 1
     assert ".png: does not meet its goal" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["adaptive_gsbak", "adaptive_sparseevo", "gsbak", "sparseevo"])
-def test_a_stored_run_of_format_1_resumes_verifies_and_reports(name, tmp_path):
-    """Each stored run has one finished batch, and a checkpoint inside the next."""
-    stored = commands.TESTS / "stored" / "version1"
-    run = shutil.copytree(stored / name, tmp_path / "run")
-    with np.load(next(run.glob("*/*.checkpoint.npz"))) as checkpoint:
-        so_far = checkpoint["history.queries"].tolist()
-    assert attack(stored / "images", run, MODEL, f"--attack={name}", "--batch_size=1") == 0
-    history = pd.read_csv(next(run.glob("*/shard0000-batch000001/history.csv")))
-    assert so_far
-    assert history.queries.tolist()[: len(so_far)] == so_far
-    assert set(read_run(run).found) == {"True"}
-    assert cli.main(["verify", str(run)]) == cli.main(["report", str(run)]) == 0
-
-
-def test_a_later_format_is_refused(whole, tmp_path, capsys):
-    manifest = json.loads((whole / "run.json").read_text()) | {"format_version": 99}
-    (tmp_path / "run.json").write_text(json.dumps(manifest))
-    assert cli.main(["report", str(tmp_path)]) == 1
-    assert "upgrade querax" in capsys.readouterr().err

@@ -1,11 +1,14 @@
 """usage: querax attack --model=NAME --images=FOLDER --out=RUN [flags]
 
-Attacks every image in a folder and stores the results. Repeat the command to resume.
+Attacks every image in a folder and stores the results. Repeat the command to resume,
+or with a larger --budget to continue.
 """
 
+import dataclasses
 import datetime
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 from absl import flags
@@ -16,10 +19,10 @@ from querax_experiments.commands import usage
 from querax_experiments.data import datasets
 from querax_experiments.data.classes import Classes, read_class_names
 from querax_experiments.report import formats, outcomes, tables
-from querax_experiments.runs import planning
+from querax_experiments.runs import runner
 from querax_experiments.runs.classifier import load_classifier
 from querax_experiments.runs.manifest import Settings
-from querax_experiments.runs.runner import Runner
+from querax_experiments.runs.planning import Request, begin, resume
 from querax_experiments.runs.store import RunFolder
 
 _GOALS = ("untargeted", "targeted")
@@ -51,7 +54,7 @@ def define_flags(values: flags.FlagValues) -> None:
     choice("sample", "all", ["all", "correct", "balanced"], "Which images --limit draws from.")
     text("out", None, "The run folder.")
 
-    names = ", ".join(ATTACKS)
+    names = ", ".join([*ATTACKS, "package.module:Class"])
     listing("attack", "adaptive_gsbak", f"Any of {names}. Settings follow as :name=value.")
     listing("goal", None, "untargeted (the default), targeted, or both.")
     listing("k", None, "The K of each top-K goal. The default is 1.")
@@ -65,7 +68,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
     boolean("incremental", False, "Recompute only what a local change reaches, in a ResNet or VGG.")
     boolean("check", True, "Check the model before the run.")
-    integer("batch_size", None, "How many images the model sees at once.", lower_bound=1)
+    integer("batch_size", None, "The most rows in one call of the model.", lower_bound=1)
+    integer("width", None, "The most queries of one image in a call.", lower_bound=1)
     integer("checkpoint_seconds", 60, "The time between checkpoints.", lower_bound=0)
     text("shard", None, "INDEX/COUNT, from 0: do one share of the run, as in a job array.")
     boolean("distributed", False, "Take the shard from jax.distributed.")
@@ -87,16 +91,13 @@ def execute(values: flags.FlagValues, folder: RunFolder, shard: int, shard_count
     request = _request(values, shard_count)
     with folder.writing(shard):
         with folder.planning():
-            if not folder.exists:
-                folder.save_manifest(planning.plan(request))
-            elif differences := planning.differences(request, folder.manifest()):
-                raise ValueError(
-                    f"{folder.path} holds another run ({'; '.join(differences)}); "
-                    "repeat its command to resume it, or give --out a new folder"
-                )
-        manifest = folder.manifest()
-        print(tables.describe_run(manifest), flush=True)
-        Runner(request, manifest, shard, values.checkpoint_seconds).run(folder)
+            stored = folder.plan() if folder.exists else None
+            plan = resume(request, stored, folder.path) if stored else begin(request)
+            groups = runner.unfinished_groups(plan, folder, shard)
+            if groups or plan != stored:  # A finished run stays as it is, in any format.
+                folder.save_plan(plan)
+        print(tables.describe_run(plan), flush=True)
+        runner.finish(request, plan, groups, values.checkpoint_seconds)
 
 
 def find_shard(values: flags.FlagValues) -> tuple[int, int]:
@@ -143,7 +144,7 @@ def sweep(values: flags.FlagValues) -> tuple[list[str], list[str], list[int]]:
     return attacks, goals, ks
 
 
-def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
+def _request(values: flags.FlagValues, shard_count: int) -> Request:
     attacks, goals, ks = sweep(values)
     dataset = datasets.open_dataset(values.images)
 
@@ -154,38 +155,26 @@ def _request(values: flags.FlagValues, shard_count: int) -> planning.Request:
     if not (size := values.image_size or classifier.image_size):
         raise flags.Error("--image_size is required for your own model")
     sides = _positive_integers("image_size", str(size).lower().split("x", 1))
-    settings = Settings(
-        model=values.model,
-        attack=attacks,
-        goal=goals,
-        k=ks,
-        targets=[classes.label(name) for name in values.targets or []],
-        budget=values.budget,
-        seed=values.seed,
-        quantize=values.quantize,
-        limit=values.limit,
-        image_size=[sides[0], sides[-1]],
-        channels=int(values.channels),
-        resize=values.resize,
-        class_names=list(classes.names),
-        shard_count=shard_count,
-        source_set=values.source_set,
-        sample=values.sample,
-        target_choice=values.target_choice,
-        targets_per_image=values.targets_per_image,
-    )
+    parsed: dict[str, Any] = {
+        "attack": attacks,
+        "goal": goals,
+        "k": ks,
+        "targets": [classes.label(name) for name in values.targets or []],
+        "image_size": [sides[0], sides[-1]],
+        "channels": int(values.channels),
+        "class_names": list(classes.names),
+        "shard_count": shard_count,
+    }
+    plain = [field.name for field in dataclasses.fields(Settings) if field.name not in parsed]
+    settings = Settings(**parsed, **{name: getattr(values, name) for name in plain})
     inputs.require_image_shape("--image_size", settings.image_shape)
-    labels = dataset.labels(classes, values.labels)
-    if values.image_list:
-        labels = datasets.listed_in(labels, Path(values.image_list))
+    labels = datasets.listed_in(dataset.labels(classes, values.labels), values.image_list)
     if values.label_count:
         labels = {file: own for file, own in labels.items() if len(own) == values.label_count}
         if not labels:
             raise ValueError(f"no image has exactly {values.label_count} true labels")
-    is_file = values.weights and Path(values.weights).is_file()
-    weights = str(Path(values.weights).absolute()) if is_file else values.weights
-    return planning.Request(
-        settings, classifier, weights, dataset, labels, values.batch_size, values.check
+    return Request(
+        settings, classifier, dataset, labels, values.batch_size, values.width, values.check
     )
 
 

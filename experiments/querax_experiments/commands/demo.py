@@ -41,25 +41,29 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     out = Path(values.out)
     out.parent.mkdir(parents=True, exist_ok=True)
     classifier = load_classifier("resnet18", None)
+    model = classifier.model
     photograph = Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     source = LEVELS[read_image(photograph, (224, 224, 3))]
 
     def classify(image: np.ndarray) -> tuple[int, str]:
-        label = int(top_labels(classifier.model, image[None], 1)[0, 0])
+        label = int(top_labels(model, image[None], 1)[0, 0])
         return label, short_name(classifier.classes.names, label)
 
     label, name = classify(source)
     print(f'ResNet-18 labels the photograph "{name}".', flush=True)
+    goal, key, budget = querax.untargeted([label]), jax.random.key(0), values.budget
     panels = []
     for knowledge, attack in _ATTACKS.items():
         title = f"{type(attack).__name__}, {knowledge}"
-        result = _run(title, attack, classifier.model, source, label, values.budget)
+        with tqdm(total=budget, desc=title, unit="query", leave=False, disable=None) as bar:
+            session = querax.Session(attack, model, source[None], goal, key=key, budget=budget)
+            result = session.finish(lambda queries: bar.update(queries - bar.n))
         image, outcome = result.adversarial[0], "nothing found"
         if result.found[0]:
-            distance = gallery.describe_distance(attack.norm, result.distance[0])
+            distance = gallery.describe_distance(attack.distance.name, result.distance[0])
             outcome = f'"{classify(image)[1]}", {distance}'
         print(f"{title}: {outcome}, {result.queries[0]} queries.", flush=True)
-        difference = gallery.magnified_difference(attack.norm, source, image)
+        difference = gallery.magnified_difference(attack.distance.name, source, image)
         panels += [(source, f'source\n"{name}"'), (image, f"{title}\n{outcome}"), difference]
 
     with matplotlib.rc_context(curves.STYLE):
@@ -71,18 +75,3 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         figure.savefig(out)
     print(f"Wrote {out}.")
     return 0
-
-
-def _run(
-    title: str, attack: querax.Attack, model: object, source: np.ndarray, label: int, budget: int
-) -> querax.Result:
-    with tqdm(total=budget, desc=title, unit="query", leave=False, disable=None) as bar:
-        return querax.run(
-            attack,
-            model,
-            source[None],
-            querax.untargeted([label]),
-            key=jax.random.key(0),
-            budget=budget,
-            progress=lambda queries: bar.update(queries - bar.n),
-        )

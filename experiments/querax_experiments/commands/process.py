@@ -10,8 +10,6 @@ from querax import memory
 # Each device holds its own copy of the weights.
 _MOST_CPU_DEVICES = 8
 _CACHE_BYTES = 2**30
-# Linux allows 65,530 by default, and an attack's programs take over a thousand on a CPU.
-_MOST_MEMORY_MAPS = 30_000
 
 
 def split_cpu() -> None:
@@ -28,15 +26,3 @@ def cache_programs() -> None:
         jax.config.update("jax_compilation_cache_dir", str(caches / "querax"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
-def memory_maps() -> int:
-    """Counts this process's memory maps, on a system that lists them."""
-    listing = Path("/proc/self/maps")
-    return listing.read_bytes().count(b"\n") if listing.exists() else 0
-
-
-def free_programs_if_many() -> None:
-    """JAX keeps every compiled program, and crashes when they use up the memory maps."""
-    if memory_maps() > _MOST_MEMORY_MAPS:
-        jax.clear_caches()

@@ -6,8 +6,6 @@ The defaults of the numbers below depend on the model.
 
 import dataclasses
 import functools
-import hashlib
-import json
 import math
 from pathlib import Path
 
@@ -61,33 +59,27 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     for name, value in given.items():
         if not math.isfinite(value):
             raise flags.Error(f"--{name} must be finite")
-    recipe, card = (
-        dataclasses.replace(RECIPES[values.model], **given),
-        querax_models.card(values.model),
-    )
+    recipe = dataclasses.replace(RECIPES[values.model], **given)
+    card = querax_models.card(values.model)
     side = values.image_size or card.image_size
     inputs.require_image_shape("--image_size", (side, side, 3))
 
-    def read(prefix: str) -> tuple[datasets.Dataset, datasets.Labelled]:
+    def read(prefix: str) -> Examples:
         dataset = datasets.open_dataset(getattr(values, f"{prefix}images"))
         labelled = dataset.labels(Classes(card.class_names), values[f"{prefix}labels"].value)
-        if listing := values[f"{prefix}image_list"].value:
-            labelled = datasets.listed_in(labelled, Path(listing))
+        labelled = datasets.listed_in(labelled, values[f"{prefix}image_list"].value)
         if not recipe.multi_label and any(len(own) > 1 for own in labelled.values()):
             raise ValueError(f"{values.model} takes one label for each image")
-        return dataset, labelled
+        return Examples(dataset, labelled, side, len(card.class_names))
 
-    dataset, labelled = read("")
-    examples = Examples(dataset, labelled, side, len(card.class_names))
-    tests = Examples(*read("test_"), side, len(card.class_names)) if values.test_images else None
+    examples, tests = read(""), read("test_") if values.test_images else None
     initial = None
     if values.initial_weights or values.model in _FINE_TUNED_FROM:
         parent = _FINE_TUNED_FROM.get(values.model, values.model)
         initial = querax_models.weights_file(parent, values.initial_weights)
-    listing = [(name, dataset.sha256(name), labelled[name]) for name in examples.names]
     identity = {
         "image_size": side,
-        "images": hashlib.sha256(json.dumps(listing).encode()).hexdigest(),
+        "images": examples.sha256,
         "initial_weights": initial and datasets.file_sha256(initial),
     }
     trainer = Trainer(recipe, values.seed, identity, examples, tests, Path(values.out))

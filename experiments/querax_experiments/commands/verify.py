@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from absl import flags
 
-from querax import distances, eight_bit
+from querax import distances
 from querax.answers import judge
+from querax.levels import LEVELS
 from querax.models import Model
 from querax_experiments.data.images import read_image
 from querax_experiments.runs.cases import batch_goal
@@ -58,7 +59,7 @@ def _check(model: Model, job: Job, part: Part) -> Iterator[tuple[str, str | None
         # One image at a time, which is another batch size than the run's.
         output = jax.numpy.asarray(outputs_for(model, image[None])[0])
         verdict = judge(output, model.outputs, jax.tree.map(lambda rows: rows[0], goal), 0.0)
-        distance = distances.distance(job.norm, image, eight_bit.LEVELS[source])
+        distance = distances.by_name(job.norm).between(image, LEVELS[source])
         fault = None
         if not verdict.adversarial:
             fault = "does not meet its goal"
@@ -66,5 +67,5 @@ def _check(model: Model, job: Job, part: Part) -> Iterator[tuple[str, str | None
             fault = f"is at distance {distance:g}, not {row.distance:g}"
         elif row.png:
             picture = read_image(part.path / row.png, image.shape)
-            fault = None if np.array_equal(eight_bit.LEVELS[picture], image) else "has another PNG"
+            fault = None if np.array_equal(LEVELS[picture], image) else "has another PNG"
         yield row.image, fault

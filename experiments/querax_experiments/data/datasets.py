@@ -3,9 +3,14 @@
 import abc
 import hashlib
 import io
+import json
+import logging
 import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from querax_experiments.data import folders
 from querax_experiments.data.classes import Classes
@@ -15,6 +20,12 @@ from querax_experiments.data.text import read_lines
 Labelled = dict[str, list[int]]  # Each image's true labels; none if the model is to label it.
 
 _TFDS_PREFIX = "tfds:"
+# The features that hold an image's name, and its labels.
+_TFDS_FEATURES = {
+    "cifar10": ("id", "label"),
+    "imagenet2012": ("file_name", "label"),
+    "voc/2012": ("image/filename", "labels"),
+}
 
 
 class Dataset(abc.ABC):
@@ -23,14 +34,17 @@ class Dataset(abc.ABC):
     location: Path
 
     @abc.abstractmethod
-    def sha256(self, name: str) -> str: ...
-
-    @abc.abstractmethod
-    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels: ...
+    def content(self, name: str) -> bytes: ...
 
     @abc.abstractmethod
     def labels(self, classes: Classes, labels: str | None) -> Labelled:
         """Returns the images, sorted by name. `labels` is the flag of that name."""
+
+    def sha256(self, name: str) -> str:
+        return hashlib.sha256(self.content(name)).hexdigest()
+
+    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels:
+        return read_image(self.location / name, shape, resize, io.BytesIO(self.content(name)))
 
 
 def open_dataset(text: str) -> Dataset:
@@ -38,15 +52,32 @@ def open_dataset(text: str) -> Dataset:
     return Tfds(text.removeprefix(_TFDS_PREFIX)) if text.startswith(_TFDS_PREFIX) else Folder(text)
 
 
-def listed_in(labelled: Labelled, listing: Path) -> Labelled:
+def listed_in(labelled: Labelled, listing: str | None) -> Labelled:
     """Keeps the images whose file names, with or without their suffix, are lines of `listing`."""
-    wanted = {line.strip() for line in read_lines(listing)} - {""}
+    if not listing:
+        return labelled
+    wanted = {line.strip() for line in read_lines(Path(listing))} - {""}
     spellings = {name: {PurePosixPath(name).name, PurePosixPath(name).stem} for name in labelled}
     if absent := wanted.difference(*spellings.values()):
         raise ValueError(f"{listing} lists {min(absent)!r}, which is not among the labelled images")
     if not wanted:
         raise ValueError(f"{listing} lists no images")
     return {name: own for name, own in labelled.items() if spellings[name] & wanted}
+
+
+def images_sha256(hashes: Mapping[str, str], labelled: Labelled) -> str:
+    """Returns one hash over the images' names, hashes and labels, in the order of `hashes`."""
+    listing = [(name, digest, labelled[name]) for name, digest in hashes.items()]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+
+def readable(names: Iterable[str], read: Callable[[str], Pixels]) -> Iterator[tuple[str, Pixels]]:
+    """Yields the images that can be read, and warns of the others."""
+    for name in names:
+        try:
+            yield name, read(name)
+        except (ValueError, OSError) as error:
+            logging.warning("left out: %s", error)
 
 
 def file_sha256(path: Path) -> str:
@@ -59,31 +90,15 @@ class Folder(Dataset):
         self.location = Path(path)
         self._files = folders.list_images(self.location)
 
-    def sha256(self, name: str) -> str:
-        return file_sha256(self.location / name)
-
-    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels:
-        return read_image(self.location / name, shape, resize)
+    def content(self, name: str) -> bytes:
+        return (self.location / name).read_bytes()
 
     def labels(self, classes: Classes, labels: str | None) -> Labelled:
         if not labels:
             return folders.labels_from_folders(self._files, classes)
-        read = (
-            folders.labels_from_annotations if Path(labels).is_dir() else folders.labels_from_table
-        )
-        return read(self._files, classes, Path(labels))
-
-
-class _Features(NamedTuple):
-    name: str
-    labels: str
-
-
-_TFDS_FEATURES = {
-    "cifar10": _Features("id", "label"),
-    "imagenet2012": _Features("file_name", "label"),
-    "voc/2012": _Features("image/filename", "labels"),
-}
+        if Path(labels).is_dir():
+            return folders.labels_from_annotations(self._files, classes, Path(labels))
+        return folders.labels_from_table(self._files, classes, Path(labels))
 
 
 class Tfds(Dataset):
@@ -96,25 +111,18 @@ class Tfds(Dataset):
             raise ValueError(
                 f"{self.location} must be tfds:NAME/SPLIT, for one of {', '.join(_TFDS_FEATURES)}"
             )
-        self._records, self._class_names = _prepared(name, split)
-        features = _TFDS_FEATURES[name]
+        name_feature, label_feature = _TFDS_FEATURES[name]
+        self._records, features = _prepared(name, split)
+        self._class_names = features[label_feature].names
         self._index: dict[str, tuple[int, list[int]]] = {}
         for position in range(len(self._records)):
             record = self._records[position]
-            labels = record[features.labels]
-            labels = labels if features.labels == "labels" else [labels]
             # Test splits without annotations have the label -1.
-            known = [int(label) for label in labels if label >= 0]
-            self._index[os.fsdecode(record[features.name])] = position, known
+            known = [int(label) for label in np.ravel(record[label_feature]) if label >= 0]
+            self._index[os.fsdecode(record[name_feature])] = position, known
 
-    def _content(self, name: str) -> bytes:
+    def content(self, name: str) -> bytes:
         return self._records[self._index[name][0]]["image"]
-
-    def sha256(self, name: str) -> str:
-        return hashlib.sha256(self._content(name)).hexdigest()
-
-    def read(self, name: str, shape: tuple[int, ...], resize: Resize) -> Pixels:
-        return read_image(self.location / name, shape, resize, io.BytesIO(self._content(name)))
 
     def labels(self, classes: Classes, labels: str | None) -> Labelled:
         if labels:
@@ -127,8 +135,8 @@ class Tfds(Dataset):
         }
 
 
-def _prepared(name: str, split: str) -> tuple[Any, list[str]]:
-    """Returns the records, with their images still encoded, and the class names."""
+def _prepared(name: str, split: str) -> tuple[Any, Any]:
+    """Returns the records, with their images still encoded, and their features."""
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
@@ -144,4 +152,4 @@ def _prepared(name: str, split: str) -> tuple[Any, list[str]]:
     if split not in builder.info.splits:
         raise ValueError(f"{name} has no split {split!r}; it has {', '.join(builder.info.splits)}")
     records = builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
-    return records, builder.info.features[_TFDS_FEATURES[name].labels].names
+    return records, builder.info.features

@@ -4,15 +4,11 @@ import bisect
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
+from typing import NamedTuple
 
 import querax
 from querax.goals import PADDING
 from querax_experiments.catalog import parse_attack
-from querax_experiments.data.datasets import Dataset
 from querax_experiments.runs.manifest import Job, Settings, Source
 
 
@@ -45,17 +41,14 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
     cases = []
     for index, source in attacked:
         for targets in _target_sets(job, settings, sources, index):
-            fitting = donors.get(frozenset(targets), [])
-            if needs_start and not fitting:
-                raise ValueError(
-                    f"{job.attack} needs a start for {source.file}: add an image that the model "
-                    f"puts in the target classes, {targets}"
-                )
-            start = (
-                sources[fitting[bisect.bisect(fitting, index) % len(fitting)]]
-                if needs_start
-                else None
-            )
+            start = None
+            if needs_start:
+                if not (fitting := donors[frozenset(targets)]):
+                    raise ValueError(
+                        f"{job.attack} needs a start for {source.file}: add an image that the "
+                        f"model puts in the target classes, {targets}"
+                    )
+                start = sources[fitting[bisect.bisect(fitting, index) % len(fitting)]]
             cases.append(Case(source, targets, start))
     return cases
 
@@ -93,30 +86,3 @@ def batch_goal(job: Job, labels: Sequence[list[int]], targets: Sequence[list[int
     if job.goal == "untargeted":
         return querax.untargeted(padded, job.k)
     return querax.targeted(list(targets), padded)
-
-
-def session_arguments(
-    job: Job, settings: Settings, dataset: Dataset, cases: Sequence[Case]
-) -> dict[str, Any]:
-    """Reads the cases' images, and returns them as arguments of `querax.Session`."""
-
-    def read(sources: Sequence[Source]) -> np.ndarray:
-        for source in sources:
-            if dataset.sha256(source.file) != source.sha256:
-                raise ValueError(
-                    f"{dataset.location / source.file} has changed since the run began"
-                )
-        shape, resize = settings.image_shape, settings.resize
-        return np.stack([dataset.read(s.file, shape, resize) for s in sources])
-
-    sources = [case.source for case in cases]
-    starts = [case.start for case in cases if case.start is not None]
-    return {
-        "attack": parse_attack(job.attack),
-        "images": read(sources),
-        "goal": batch_goal(job, [s.labels for s in sources], [case.targets for case in cases]),
-        "starts": read(starts) if starts else None,
-        "key": jax.random.key(settings.seed),
-        "budget": settings.budget,
-        "quantize": settings.quantize,
-    }

@@ -2,8 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +13,20 @@ import querax_models
 from querax import HostModel
 from querax.checks import evaluate
 from querax.models import Model, as_model
+from querax_experiments import user_code
 from querax_experiments.data.classes import Classes
 from querax_experiments.data.datasets import file_sha256
 
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """A model, with what the command line needs to know about it.
-
-    Attributes:
-        model: The model.
-        classes: Its classes, without names if it is a user's.
-        image_size: The side of its images; None if it is a user's.
-        weights_sha256: None for a host model whose weights are out of sight.
-    """
+    """A model, with what the command line needs to know about it."""
 
     model: Model
-    classes: Classes
-    image_size: int | None
-    weights_sha256: str | None
+    classes: Classes  # Without names if the model is a user's.
+    image_size: int | None  # The side of its images; None if the model is a user's.
+    weights: str | None  # The file or hub id that was given, valid in any working directory.
+    weights_sha256: str | None  # None for a host model whose weights are out of sight.
 
 
 def load_classifier(name: str, weights: str | None, incremental: bool = False) -> Classifier:
@@ -42,32 +35,21 @@ def load_classifier(name: str, weights: str | None, incremental: bool = False) -
     def adapt(network: Any) -> Model:
         return as_model(querax_models.Incremental(network) if incremental else network)
 
+    given = str(Path(weights).absolute()) if weights and Path(weights).is_file() else weights
     if not is_factory(name):
         name, file = querax_models.locate(name, weights)
         card, model = querax_models.card(name), adapt(querax_models.load(name, file))
         classes = Classes(card.class_names, card.wordnet_ids)
-        return Classifier(model, classes, card.image_size, file_sha256(file))
-    model = adapt(_call_factory(name))
+        return Classifier(model, classes, card.image_size, given, file_sha256(file))
+    with user_code.failing_as(f"cannot load the model {name}"):
+        network = user_code.find(name)()
+    model = adapt(network)
     digest = file_sha256(Path(weights)) if weights else _parameters_sha256(model)
-    return Classifier(model, Classes(()), None, digest)
+    return Classifier(model, Classes(()), None, given, digest)
 
 
 def is_factory(name: str) -> bool:
     return ":" in name and not Path(name).is_file()
-
-
-def _call_factory(name: str) -> Any:
-    module, _, function = name.partition(":")
-    # As with `python -m`, modules in the working directory can be found.
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module), function)()
-    except Exception as error:
-        raise ValueError(f"cannot load the model {name}: {describe(error)}") from error
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def _parameters_sha256(model: Model) -> str | None:
@@ -81,11 +63,8 @@ def _parameters_sha256(model: Model) -> str | None:
 
 def outputs_for(model: Model, images: np.ndarray) -> np.ndarray:
     """Evaluates the model, and reports any failure as the model's."""
-    try:
+    with user_code.failing_as(f"the model failed on images shaped {images.shape}"):
         return evaluate(model, images)
-    except Exception as error:
-        message = f"the model failed on images shaped {images.shape}: {describe(error)}"
-        raise ValueError(message) from error
 
 
 def top_labels(

@@ -3,23 +3,10 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
-
-
-@contextlib.contextmanager
-def appearing_whole(path: Path) -> Iterator[Path]:
-    """Yields a path to write a file or folder at, and then renames that to `path`."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    path.parent.mkdir(exist_ok=True)
-    _remove(unfinished)
-    try:
-        yield unfinished
-        unfinished.replace(path)
-    finally:
-        _remove(unfinished)
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -30,8 +17,26 @@ def write_durably(path: Path, content: bytes) -> None:
 
 
 def replace(path: Path, content: bytes) -> None:
-    with appearing_whole(path) as unfinished:
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    path.parent.mkdir(exist_ok=True)
+    try:
         write_durably(unfinished, content)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def replace_folder(path: Path, contents: Mapping[str, bytes]) -> None:
+    """Writes a folder of files. If one is there already, for a moment there is neither."""
+    workspace = path.with_name(f".{path.name}.unfinished")
+    shutil.rmtree(workspace, ignore_errors=True)
+    (workspace / "new").mkdir(parents=True)
+    for name, content in contents.items():
+        write_durably(workspace / "new" / name, content)
+    if path.exists():
+        path.rename(workspace / "old")
+    (workspace / "new").rename(path)
+    shutil.rmtree(workspace)
 
 
 @contextlib.contextmanager
@@ -44,9 +49,3 @@ def sole_writer(lock: Path, guarded: Path) -> Iterator[None]:
         raise ValueError(f"another process is writing to {guarded}") from error
     with held:
         yield
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)

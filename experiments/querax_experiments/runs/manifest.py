@@ -8,17 +8,20 @@ from typing import Any
 
 import jax
 
-from querax.distances import Norm
 from querax_experiments.data.images import Resize
+from querax_experiments.runs import format1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _LIBRARIES = ("querax", "jax", "jaxlib", "flax", "numpy", "pillow")
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The flags that decide a run's results, under the flags' names."""
+    """The flags that decide a run's results, under the flags' names.
+
+    A new flag needs only a field here, whose default is what older runs did.
+    """
 
     model: str
     attack: list[str]
@@ -46,24 +49,15 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """One readable image file.
+    """One readable image file."""
 
-    Attributes:
-        file: Its path within the image folder.
-        sha256: The hash of the file.
-        labels: Its true labels, or the model's top label if it is `model_labelled`.
-        model_labelled: Whether it came without a label.
-        top: The model's best labels for it, best first.
-        attacked: False if it lies outside the sample, and only serves as a start.
-        candidates: With `--target_choice`, the classes from which its targets come, in order.
-    """
-
-    file: str
+    file: str  # Its path within the image folder.
     sha256: str
-    labels: list[int]
+    labels: list[int]  # Its true labels, or the model's top label if it came without one.
     model_labelled: bool
-    top: list[int]
-    attacked: bool
+    top: list[int]  # The model's best labels for it, best first.
+    attacked: bool  # False if it lies outside the sample, and only serves as a start.
+    # With `--target_choice`, the classes from which its targets come, in order.
     candidates: list[int] = dataclasses.field(default_factory=list)
 
     def can_donate(self, settings: Settings) -> bool:
@@ -73,60 +67,35 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One attack with one goal: a cell of the sweep.
+    """One attack with one goal: a cell of the sweep."""
 
-    Attributes:
-        name: The name of its folder.
-        attack: The attack, as `--attack` spelled it.
-        attack_settings: All its settings, defaults included.
-        norm: "l2" or "l0".
-        goal: "untargeted" or "targeted".
-        k: The K of the goal.
-        images: How many images it attacks.
-        clearance: The margin that a success needs, from the checks.
-        check_queries: What the checks cost.
-    """
-
-    name: str
-    attack: str
-    attack_settings: dict[str, Any]
-    norm: Norm
-    goal: str
+    name: str  # The name of its folder.
+    attack: str  # As `--attack` spelled it.
+    attack_settings: dict[str, Any]  # All of them, defaults included.
+    norm: str  # The name of its distance.
+    goal: str  # "untargeted" or "targeted".
     k: int
-    images: int = 0
-    clearance: float = 0.0
-    check_queries: int = 0
+    images: int = 0  # How many it attacks.
+    clearance: float = 0.0  # The margin that a success needs, from the checks.
+    check_queries: int = 0  # What the checks cost.
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """A run, fixed before its first attack query.
-
-    Attributes:
-        settings: The flags.
-        weights: The `--weights` file, if one was given.
-        weights_sha256: The hash of the weights, if they can be seen.
-        images_sha256: A hash over the images' names, contents and labels.
-        fingerprint: The model's output for the first image.
-        batch_size: How many images the model sees at once.
-        group_size: How many take turns in a batch, and are stored together.
-        versions: Those of Python and the libraries, and the kind of device.
-        jobs: The sweep.
-        sources: The images, in the order in which they are attacked.
-        unreadable: The image files that could not be decoded.
-    """
+    """The plan of a run. Only its budget can change after the first attack query."""
 
     settings: Settings
-    weights: str | None
-    weights_sha256: str | None
-    images_sha256: str
-    fingerprint: list[float | None]
-    batch_size: int
-    group_size: int
-    versions: dict[str, str]
+    weights: str | None  # The `--weights` file, if one was given.
+    weights_sha256: str | None  # None if the weights cannot be seen.
+    images_sha256: str  # A hash over the images' names, contents and labels.
+    fingerprint: list[float | None]  # The model's output for the first image.
+    batch_size: int  # The most rows in one model call.
+    width: int | None  # The most queries of one image in a call; None to fill the batch.
+    group_size: int  # How many images are attacked and stored together.
+    versions: dict[str, str]  # Those of Python and the libraries, and the kind of device.
     jobs: list[Job]
-    sources: list[Source]
-    unreadable: list[str]
+    sources: list[Source]  # In the order in which they are attacked.
+    unreadable: list[str]  # The image files that could not be decoded.
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1)
@@ -134,12 +103,17 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str) -> "Manifest":
         content = json.loads(text)
-        if (version := content.pop("format_version")) != FORMAT_VERSION:
+        if (version := content.pop("format_version")) == 1:
+            content = format1.manifest(content)
+        elif version != FORMAT_VERSION:
             raise ValueError(f"it has format version {version}; upgrade querax to read it")
         content["settings"] = Settings(**content["settings"])
         content["jobs"] = [Job(**job) for job in content["jobs"]]
         content["sources"] = [Source(**source) for source in content["sources"]]
-        return cls(**{"group_size": content["batch_size"], **content})
+        return cls(**content)
+
+    def with_budget(self, budget: int) -> "Manifest":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, budget=budget))
 
     def identity(self) -> str:
         """Returns what is the same for all shards of a run, even in separate folders."""

@@ -39,11 +39,7 @@ class Sample:
 def candidates(settings: Settings, ranking: Int[np.ndarray, " classes"], sha256: str) -> list[int]:
     """Orders an image's classes by `--target_choice`, given the model's order, best first."""
     if settings.target_choice == "random":
-        return (
-            np.random.default_rng([settings.seed, int(sha256, 16)])
-            .permutation(len(ranking))
-            .tolist()
-        )
-    return {"image": ranking[:0], "best": ranking, "worst": ranking[::-1]}[
-        settings.target_choice
-    ].tolist()
+        ranking = np.random.default_rng([settings.seed, int(sha256, 16)]).permutation(len(ranking))
+    elif settings.target_choice == "worst":
+        ranking = ranking[::-1]
+    return [] if settings.target_choice == "image" else ranking.tolist()

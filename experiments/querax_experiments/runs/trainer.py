@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,15 +13,13 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
-from absl import logging
 from tqdm import tqdm
 
 from querax.levels import LEVELS
 from querax.models import as_model
-from querax_experiments.data.datasets import Dataset, Labelled
-from querax_experiments.runs import files
+from querax_experiments.data.datasets import Dataset, Labelled, images_sha256, readable
+from querax_experiments.runs import files, resuming
 from querax_experiments.runs.classifier import top_labels
-from querax_experiments.runs.signals import stop_requests
 from querax_models import card, training
 from querax_models.checkpoint import Checkpoint, read_tensors
 from querax_models.registry import build
@@ -44,20 +41,13 @@ class Examples:
         for name, labels in labelled.items():
             if not labels or max(labels) >= classes:
                 raise ValueError(f"{dataset.location / name} has none of the model's labels")
-        self.names = [name for name in labelled if self._is_readable(name)]
+        self.names = [name for name, _ in readable(labelled, self._read)]
         if not self.names:
             raise ValueError(f"none of the images in {dataset.location} can be read")
         self.labels = np.zeros((len(self.names), classes), np.float32)
         for row, name in zip(self.labels, self.names, strict=True):
             row[labelled[name]] = 1
-
-    def _is_readable(self, name: str) -> bool:
-        try:
-            self._read(name)
-        except ValueError as error:
-            logging.warning("left out: %s", error)
-            return False
-        return True
+        self.sha256 = images_sha256({name: dataset.sha256(name) for name in self.names}, labelled)
 
     def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields pixels and labels, and reads the next batch meanwhile."""
@@ -74,23 +64,14 @@ class Examples:
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """One training run.
-
-    Attributes:
-        recipe: How to train.
-        seed: Decides the first weights, the order of the images and their augmentation.
-        identity: What else must be the same for the run to be resumed.
-        examples: The training images.
-        tests: The images on which accuracy is measured after each epoch, if any.
-        out: The checkpoint.
-    """
+    """One training run."""
 
     recipe: Recipe
-    seed: int
-    identity: dict[str, Any]
+    seed: int  # Decides the first weights, the order of the images and their augmentation.
+    identity: dict[str, Any]  # What else must be the same for the run to be resumed.
     examples: Examples
-    tests: Examples | None
-    out: Path
+    tests: Examples | None  # The images on which accuracy is measured after each epoch.
+    out: Path  # The checkpoint.
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -117,9 +98,9 @@ class Trainer:
             self._train(state, done, checkpoint_seconds)
 
     def _train(self, state: State, done: int, checkpoint_seconds: float) -> None:
-        key, saved_at = jax.random.key(self.seed), time.monotonic()
+        key = jax.random.key(self.seed)
         progress = tqdm(total=self._steps, initial=done, unit="step", disable=None)
-        with progress, stop_requests() as stop:
+        with progress, resuming.checkpointing(checkpoint_seconds) as pause:
             while done < self._steps:
                 epoch, first = divmod(done, self._steps_per_epoch)
                 losses = []
@@ -130,12 +111,10 @@ class Trainer:
                         raise ValueError("the loss is no longer finite; lower --learning_rate")
                     done += 1
                     progress.update()
-                    is_due = time.monotonic() - saved_at >= checkpoint_seconds
-                    if is_due or stop.is_set() or done == self._steps:
+                    if done < self._steps:
+                        pause(functools.partial(self._save, state))
+                    else:
                         self._save(state)
-                        saved_at = time.monotonic()
-                    if stop.is_set():
-                        raise KeyboardInterrupt
                 tested = f", test accuracy {self._accuracy(state):.1%}" if self.tests else ""
                 progress.write(f"epoch {epoch + 1}: loss {np.mean(losses):.3f}{tested}")
 
@@ -151,13 +130,12 @@ class Trainer:
         tensors = training.to_tensors(self.recipe, state, resumable=False)
         model = as_model(build(card(self.recipe.model), Checkpoint(tensors, self.out)))
         count, size = len(self.tests.names), self.recipe.batch_size
-        correct = sum(
-            np.take_along_axis(labels, top_labels(model, LEVELS[pixels], 1), axis=1).sum()
-            for pixels, labels in self.tests.batches(
-                np.split(np.arange(count), range(size, count, size))
-            )
-        )
-        return correct / count
+        rows = np.split(np.arange(count), range(size, count, size))
+        hits = [
+            np.take_along_axis(labels, top_labels(model, LEVELS[pixels], 1), axis=1)
+            for pixels, labels in self.tests.batches(rows)
+        ]
+        return np.concatenate(hits).mean()
 
     def _save(self, state: State) -> None:
         step = int(state.step)
@@ -175,13 +153,5 @@ class Trainer:
             raise ValueError(f"{self.out} is another file; give --out a new name") from error
         if facts["format_version"] != FORMAT_VERSION:
             raise ValueError(f"{self.out} has format version {facts['format_version']}; upgrade")
-        if differences := [
-            f"other {name}" if name in ("images", "initial_weights") else f"--{name} was {value}"
-            for name, value in facts["settings"].items()
-            if self._settings[name] != value
-        ]:
-            raise ValueError(
-                f"{self.out} holds another training run ({'; '.join(differences)}); "
-                "repeat its command to resume it, or give --out a new name"
-            )
+        resuming.require_same(self.out, facts["settings"], self._settings)
         return facts["step"]

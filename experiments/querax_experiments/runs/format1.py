@@ -1,0 +1,35 @@
+"""Reads run format 1 as format 2. The folders of finished groups are alike in both."""
+
+from typing import Any
+
+import numpy as np
+
+_DIAGNOSTICS = (
+    "boundary_points",
+    "first_boundary_distance",
+    "first_boundary_queries",
+    "iterate_pixels",
+)
+# The query counts that the columns of L0-HSJA's `pixels_at` stand for.
+_MILESTONES = (500, 1000, 2000, 4000, 8000, 12_000, 16_000, 20_000)
+
+
+def manifest(content: dict[str, Any]) -> dict[str, Any]:
+    return {"group_size": content["batch_size"], "width": 1, **content}
+
+
+def checkpoint(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Keeps the results and drops the searches, which start again from the best images."""
+    # With --quantize, the attack's state may lie inside that of the 8-bit search.
+    search = {n.removeprefix("state.search.").removeprefix("inner."): a for n, a in arrays.items()}
+    diagnostics = {name: search[name] for name in _DIAGNOSTICS if name in search}
+    for queries, column in zip(
+        _MILESTONES, np.transpose(search.get("pixels_at", [])), strict=False
+    ):
+        diagnostics[f"iterate_pixels_at_{queries}"] = column
+    return {
+        "queries": arrays["state.task.queries"],
+        **{name: arrays[f"state.{name}"] for name in ("best", "distance", "status")},
+        **{name: column for name, column in arrays.items() if name.startswith("history.")},
+        **{f"diagnostics.{name}": column for name, column in diagnostics.items()},
+    }
