@@ -42,7 +42,7 @@ def test_a_projection_is_valid_within_the_radius_and_keeps_what_already_is(seed,
     source, image = rng.random((2, 2, 2, 3), np.float32)
     projected = project(distance, image, source, radius)
     expected = min(radius, distance.between(image, source))
-    assert distance.between(projected, source) == pytest.approx(expected, abs=1e-6)
+    np.testing.assert_allclose(distance.between(projected, source), expected, atol=1e-6)
     assert np.all((projected - source) * (image - projected) >= -1e-7)
     assert np.ptp(project(distance, 9 * image - 4, source, 99)) <= 1
 

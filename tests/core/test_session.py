@@ -35,7 +35,7 @@ def test_independent_probes_share_a_call(attack, most_calls):
 
 def test_a_jax_model_takes_a_round_in_one_call_and_gives_the_results_of_width_1():
     calls, options = [], {"budget": 131, "check": False}
-    wide = toys.run(AdaptiveGSBAK(), counting_model(calls), width=32, **options)
+    wide = toys.run(AdaptiveGSBAK(), counting_model(calls), width=32, batch_size=64, **options)
     assert calls == [4 * 13] * 12
     narrow = toys.run(AdaptiveGSBAK(), width=1, **options)
     toys.assert_close(wide, narrow)
