@@ -125,7 +125,12 @@ class AdaptiveGSBAK(Attack[Search]):
         shortest = jnp.maximum(self.shortest_probe, task.quantize * 0.6 * math.sqrt(values) / 255)
         return Parts(
             LocalCosines(
-                basis, probes, self.low_pass * curvature, self.learn_energy, self.staleness
+                basis,
+                probes,
+                task.mask,
+                self.low_pass * curvature,
+                self.learn_energy,
+                self.staleness,
             ),
             StepRule(probes, self.angle, 0.029 * size**0.47, round(2 * size**0.41)),
             ProbeLength(shortest, longest=basis.side / 8),
@@ -160,8 +165,9 @@ class AdaptiveGSBAK(Attack[Search]):
         return _hear(search._replace(deficit=deficit), task.goal, answer)
 
     def resume(self, search: Search, task: Task, image: Image, answer: Answer) -> Search:
-        iterate = search.iterate._replace(point=image, previous=image, walking=~answer.adversarial)
-        search = self._plan(task, iterate, search.knowledge, search.resolution, search.deficit)
+        iterate = search.iterate._replace(point=image, previous=image, walking=jnp.asarray(False))
+        resolution = search.resolution._replace(silent_rounds=jnp.int32(0))
+        search = self._plan(task, iterate, search.knowledge, resolution, search.deficit)
         return _hear(search, task.goal, answer)
 
     def _plan(
@@ -255,6 +261,8 @@ class AdaptiveGSBAK(Attack[Search]):
         velocity = self.momentum * old.velocity + (1 - self.momentum) * direction
         walked = perturbation + stride * velocity
         turned = walked - parts.directions.outdated(probes, perturbation)
+        if task.mask is not None:
+            walked, turned = (jnp.where(task.mask[..., None], x, 0) for x in (walked, turned))
         held = parts.holder.rescaled(turned, radius, centre.surplus / search.deficit, turn)
         point = jnp.clip(task.source + jnp.where(walking, walked, held), 0, 1)
         new = Iterate(

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax import dct
-from querax.types import Image
+from querax.types import Image, Mask
 
 
 class Axis(NamedTuple):
@@ -61,6 +61,15 @@ class Basis:
     def axes(self) -> list[Axis]:
         layouts = map(self._layout, self.shape[:2])
         return [Axis(block, place * self.side // extent) for block, place, extent in layouts]
+
+    def coverage(self, mask: Mask) -> Float[Array, "height width 1"]:
+        """Returns, for each atom, the share of its block that `mask` marks."""
+        rows, columns = (axis.block[:, None] == axis.block for axis in self.axes)
+        means = [(same / same.sum(axis=0)).astype(np.float32) for same in (rows, columns)]
+        marked = mask.astype(jnp.float32)
+        return jnp.einsum("uy,yx,xv->uv", means[0], marked, means[1], precision="highest")[
+            ..., None
+        ]
 
     def atoms(self, indices: Int[Array, " atoms"]) -> Atoms:
         """Returns the atoms at these indices into the flattened image."""

@@ -12,7 +12,7 @@ from gsbak_jax import energy
 from gsbak_jax.atoms import Atoms, Basis
 from querax.distances import unit
 from querax.noise import sample
-from querax.types import Count, Flag, Image, Key, Real, Scalar
+from querax.types import Count, Flag, Image, Key, Mask, Real, Scalar
 
 PerProbe = Float[Array, " probes"]
 
@@ -38,6 +38,7 @@ class LocalCosines:
     Attributes:
         basis: The atoms.
         probes: How many probes a round has.
+        mask: The pixels that may change, or None for all.
         curvature: How strongly a step of length 1 favours low frequencies.
         learn_energy: Whether to learn which blocks and frequencies matter.
         staleness: Whether to pass over atoms that were probed lately.
@@ -51,6 +52,7 @@ class LocalCosines:
 
     basis: Basis
     probes: int
+    mask: Mask | None
     curvature: Real
     learn_energy: bool
     staleness: bool
@@ -76,6 +78,8 @@ class LocalCosines:
         if self.staleness:
             turned = knowledge.travelled - knowledge.probed_at
             priority *= 1.001 - jnp.exp(-turned / self.staleness_angle)
+        if self.mask is not None:
+            priority *= self.basis.coverage(self.mask)
         _, indices = jax.lax.top_k(priority.ravel(), self.probes * self._layers)
 
         wanted = jnp.clip(jnp.round(step / self.step_per_atom), 1, self._layers)

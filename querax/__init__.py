@@ -2,6 +2,7 @@
 
 from querax.answers import Answer
 from querax.attack import Attack, Task
+from querax.checks import Checks
 from querax.control import select, when
 from querax.distances import L0, L2, LINF, Distance
 from querax.driver import Info, State, ask, init, step, tell
@@ -20,6 +21,7 @@ __all__ = [
     "LINF",
     "Answer",
     "Attack",
+    "Checks",
     "Distance",
     "Goal",
     "History",

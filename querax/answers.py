@@ -7,15 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from querax.goals import Goal
-from querax.types import Flag, Image, Scalar, Scores
+from querax.types import Flag, Image, Real, Scalar, Scores
 
 Outputs = Literal["logits", "probabilities", "sigmoid", "labels"]
 
-# A success is recorded only if its margin exceeds CLEARANCE plus RELATIVE_CLEARANCE times
+# Logits are rescaled if the source's top one leads its median by less or more than this.
+# Attacks are tuned to such scores, and softmax resolves no others.
+_USUAL_LEADS = (0.25, 32.0)
+# A success is recorded only if its margin exceeds _CLEARANCE plus _RELATIVE_CLEARANCE times
 # the largest logit. Both are several times what float32 rounding moves a ResNet's logits
-# between batch sizes.
-CLEARANCE = 1e-4
-RELATIVE_CLEARANCE = 1e-5
+# between batch sizes. A shift of all logits counts only by their own rounding.
+_CLEARANCE, _RELATIVE_CLEARANCE, _LARGEST_UNSHIFTED, _ROUNDING = 1e-4, 1e-5, 100.0, 2.4e-7
 
 
 class Answer(NamedTuple):
@@ -24,7 +26,7 @@ class Answer(NamedTuple):
     Attributes:
         adversarial: Whether the query meets the goal. Ties never do, nor does an answer
             that is not `valid`.
-        logits: The scores on a scale that does not saturate; zeros if not `valid`.
+        logits: The scores on a usual scale that does not saturate; zeros if not `valid`.
             Classes that are not `visible` share a finite value below all others.
         probabilities: The scores in [0, 1].
         margin: `goal.margin(logits)`.
@@ -63,8 +65,13 @@ class Verdict(NamedTuple):
     answer: Answer | None
 
 
-def judge(output: Array, outputs: Outputs, goal: Goal, clearance: Scalar | float) -> Verdict:
-    """Judges one row of model output against one image's goal."""
+def judge(
+    output: Array, outputs: Outputs, goal: Goal, clearance: Real, scale: Real = 1.0
+) -> Verdict:
+    """Judges one row of model output against one image's goal.
+
+    `clearance` is the least margin in the model's own units. `scale` is from `usual_scale`.
+    """
     if outputs == "labels":
         return _judge_labels(output, goal)
     if output.ndim != 1 or len(output) < 2:
@@ -77,12 +84,26 @@ def judge(output: Array, outputs: Outputs, goal: Goal, clearance: Scalar | float
     scores = output.astype(jnp.float32)
     valid = jnp.all(scores < jnp.inf) & jnp.any(scores > _nothing(outputs))
     scores = jnp.where(valid, scores, 0)
-    logits, visible = to_logits(scores, outputs), _visible(scores, outputs) & valid
+    logits, visible = scale * to_logits(scores, outputs), _visible(scores, outputs) & valid
     probabilities = jax.nn.softmax(logits) if outputs == "logits" else scores
     margin = goal.margin(logits)
-    clearance = clearance + RELATIVE_CLEARANCE * jnp.abs(jnp.max(logits))
+    size = jnp.abs(jnp.max(logits))
+    rounding = _RELATIVE_CLEARANCE * jnp.minimum(size, _LARGEST_UNSHIFTED) + _ROUNDING * size
+    clearance = jnp.maximum(scale * clearance, _CLEARANCE) + rounding
     answer = Answer(margin > 0, logits, probabilities, margin, clearance, valid, visible)
     return Verdict(margin > 0, margin > clearance, valid, goal.is_possible(len(output)), answer)
+
+
+def usual_scale(output: Array, outputs: Outputs) -> Scalar:
+    """Returns 1 for ordinary scores, and else the power of two that makes their logits so."""
+    if outputs == "labels":
+        return jnp.float32(1)
+    scores = output.astype(jnp.float32)
+    logits, visible = to_logits(scores, outputs), _visible(scores, outputs)
+    lead = jnp.max(logits) - jnp.nanmedian(jnp.where(visible, logits, jnp.nan))
+    is_unusual = ((lead > 1e-30) & (lead < _USUAL_LEADS[0])) | (lead > _USUAL_LEADS[1])
+    exponent = jnp.frexp(jnp.where(is_unusual & jnp.isfinite(lead), lead, 8))[1]
+    return jnp.ldexp(jnp.float32(1), 4 - exponent)
 
 
 def to_logits(scores: Scores, outputs: Outputs) -> Scores:

@@ -12,7 +12,7 @@ from querax import distances
 from querax.goals import Goal
 from querax.settings import register_settings, static
 from querax.status import Status
-from querax.types import Count, Flag, Image, Key, Scalar, Scores, Whole
+from querax.types import Count, Flag, Image, Key, Mask, Real, Scalar, Scores, Whole
 
 Search = TypeVar("Search")
 
@@ -29,7 +29,11 @@ class Task:
         key: A PRNG key that is new for each query. `ask` and `tell` get the same one.
         queries: How many queries came before this one.
         budget: How many queries may be made in all.
+        mask: The pixels that may change, or None for all. The driver resets the others.
+        blur: The L2 distance from the boundary within which a label may flip in another call.
         quantize: Whether only 8-bit images count as results.
+        is_random: Whether the model is. The driver then repeats each would-be result, and
+            the attack hears only the last draw. `queries` and `budget` leave out the repeats.
     """
 
     source: Image
@@ -38,7 +42,10 @@ class Task:
     key: Key
     queries: Count
     budget: Count
+    mask: Mask | None = None
+    blur: Real = 0.0
     quantize: bool = static(False)
+    is_random: bool = static(False)
 
     replace = dataclasses.replace
 
@@ -46,6 +53,22 @@ class Task:
     def origin(self) -> Image:
         """The image that the search leaves from."""
         return self.source if self.start is None else self.start
+
+    @property
+    def changeable_share(self) -> Real:
+        """The share of the pixels that may change."""
+        return 1.0 if self.mask is None else jnp.mean(self.mask, dtype=jnp.float32)
+
+    def confine(self, image: Image) -> Image:
+        """Resets the pixels that may not change."""
+        return image if self.mask is None else jnp.where(self.mask[..., None], image, self.source)
+
+    def clear_of_boundary(self, radius: Scalar) -> Scalar:
+        """Lengthens an L2 perturbation that just meets the goal, until rounding cannot undo that.
+
+        A thousandth of the distance is about as much of the source's margin.
+        """
+        return radius + jnp.clip(self.blur, 1e-3 * radius, 0.25 * radius)
 
 
 class Attack(abc.ABC, Generic[Search]):
@@ -60,6 +83,8 @@ class Attack(abc.ABC, Generic[Search]):
         norm: The distance to minimise: "l2", "l0", "linf" or a `Distance`.
         needs_scores: If true, `tell` hears an `Answer`. If false, it hears only a
             boolean: whether the query met the goal.
+        accepts_scores: If true without `needs_scores`, `tell` hears an `Answer` from a model
+            that gives scores, and the boolean from one that gives labels.
         needs_gradient: If true, the attack is white-box: each `Answer` holds the gradient
             of `objective` at the query.
         survives_rounding: Whether it works with every query rounded to 8 bits. If not,
@@ -85,6 +110,7 @@ class Attack(abc.ABC, Generic[Search]):
     # A subclass may set these as plain class attributes.
     norm: ClassVar[Any]
     needs_scores: ClassVar[Any]
+    accepts_scores: ClassVar[Any] = False
     needs_gradient: ClassVar[Any] = False
     survives_rounding: ClassVar[Any] = False
 

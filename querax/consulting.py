@@ -21,23 +21,35 @@ class ModelFailure(RuntimeError):
     """A host model raised the error that is this one's cause."""
 
 
-def require_access(attack: Attack, model: Model) -> None:
+def require_access(attack: Attack, model: Model, lacks_start: bool = False) -> None:
     """Raises unless the model shows what the attack's threat model needs."""
     name = type(attack).__name__
     if attack.needs_scores and model.outputs == "labels":
         raise ValueError(f"{name} needs scores, but the model gives labels")
+    if lacks_start and model.outputs == "labels":
+        raise ValueError(
+            f"with a targeted goal and only labels, {name} needs a start: give `starts`, "
+            "images that the model puts in the target classes"
+        )
     if attack.needs_gradient and isinstance(model, HostModel) and model.backward is None:
         raise ValueError(f"{name} needs gradients: use a JAX model, or give HostModel `backward`")
 
 
-def consult(attack: Attack, model: Model, queries: Any, goals: Goal) -> tuple[Any, Any]:
-    """Returns the model's outputs, and the gradients of the attack's objective or None."""
+def consult(
+    attack: Attack, model: Model, queries: Any, goals: Goal, scales: Any
+) -> tuple[Any, Any]:
+    """Returns the model's outputs, and the gradients of the attack's objective or None.
+
+    Each query has its goal, and the `usual_scale` of its logits.
+    """
     require_access(attack, model)
     if not isinstance(model, HostModel):
         if not attack.needs_gradient:
             return model(queries), None
         output, pull_back = jax.vjp(model, queries)
-        return output, pull_back(_output_gradient(attack, output, goals, outputs=model.outputs))[0]
+        return output, pull_back(
+            _output_gradient(attack, output, goals, scales, outputs=model.outputs)
+        )[0]
 
     if isinstance(queries, jax.core.Tracer):
         raise ValueError("a HostModel cannot be traced: use `run`, or `ask` and `tell`")
@@ -45,7 +57,9 @@ def consult(attack: Attack, model: Model, queries: Any, goals: Goal) -> tuple[An
         scores = model(queries)
     if not attack.needs_gradient or model.backward is None:
         return scores, None
-    slopes = np.array(compiled(_output_gradient)(attack, scores, goals, outputs=model.outputs))
+    slopes = np.array(
+        compiled(_output_gradient)(attack, scores, goals, scales, outputs=model.outputs)
+    )
     with _blaming_the_model():
         gradient = np.array(model.backward(np.array(queries), slopes), np.float32)
         if gradient.shape != queries.shape:
@@ -61,8 +75,10 @@ def _blaming_the_model() -> Iterator[None]:
         raise ModelFailure(f"the model raised {type(error).__name__}: {error}") from error
 
 
-def _output_gradient(attack: Attack, output: Array, goals: Goal, *, outputs: Outputs) -> Array:
-    def objective(row: Array, goal: Goal) -> Scalar:
-        return attack.objective(to_logits(row.astype(jnp.float32), outputs), goal)
+def _output_gradient(
+    attack: Attack, output: Array, goals: Goal, scales: Array, *, outputs: Outputs
+) -> Array:
+    def objective(row: Array, goal: Goal, scale: Scalar) -> Scalar:
+        return attack.objective(scale * to_logits(row.astype(jnp.float32), outputs), goal)
 
-    return jax.vmap(jax.grad(objective))(output, goals)
+    return jax.vmap(jax.grad(objective))(output, goals, scales)

@@ -1,6 +1,7 @@
 """The pure, single-image functions that every way of running an attack is built from."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,15 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from querax import inputs
-from querax.answers import CLEARANCE, Answer, Outputs, Verdict, judge
+from querax.answers import Answer, Outputs, Verdict, judge, usual_scale
 from querax.attack import Attack, Task
+from querax.checks import Checks
 from querax.consulting import consult
 from querax.control import constant, select, varying_like, when
 from querax.eight_bit import EightBitSearch
+from querax.evidence import Evidence
 from querax.goals import Goal
 from querax.levels import is_8_bit
 from querax.models import JaxModel, as_model
-from querax.settings import require_integer
+from querax.settings import require_between, require_integer
 from querax.status import Status, first_status
 from querax.types import Count, Flag, Image, Key, Real, Scalar, Whole
 
@@ -32,7 +35,8 @@ class State:
         best: The closest adversarial image so far; the source until there is one.
         distance: The distance of `best`; inf until there is one.
         status: A `Status` code.
-        clearance: The least margin with which a success is recorded.
+        stop_at: The distance at which the search ends.
+        evidence: What the driver has learned about the model's answers.
         restarted_at: The queries made by an earlier search, if this one follows one.
     """
 
@@ -41,7 +45,8 @@ class State:
     best: Image
     distance: Scalar
     status: Count
-    clearance: Scalar
+    stop_at: Scalar
+    evidence: Evidence
     restarted_at: Count | None = None
 
     replace = dataclasses.replace
@@ -85,7 +90,10 @@ class _Opening(NamedTuple):
     @classmethod
     def of(cls, state: State) -> "_Opening":
         earlier = 0 if state.restarted_at is None else state.restarted_at
-        age, origin = state.queries - earlier, int(state.task.start is not None)
+        age, origin = (
+            state.queries - state.evidence.repeats - earlier,
+            int(state.task.start is not None),
+        )
         return cls(age == 0, age == origin, (age == origin + 1) & (earlier > 0) & state.found)
 
     @property
@@ -102,7 +110,9 @@ def init(
     start: Any = None,
     *,
     quantize: bool = False,
-    clearance: Real = CLEARANCE,
+    stop_at: Real = 0.0,
+    mask: Any = None,
+    checks: Checks | None = None,
 ) -> State:
     """Returns the state of an attack on one image, before any query.
 
@@ -114,7 +124,9 @@ def init(
         budget: The most queries to make, those of `image` and `start` included.
         start: An image that meets the goal. Targeted label-only attacks need one.
         quantize: Whether the result must be an 8-bit image.
-        clearance: The least margin, in logits, with which a success is recorded.
+        stop_at: The search ends once its result is within this distance.
+        mask: `[H, W]`, true at the pixels that may change. The default is all.
+        checks: What is known of the model, such as `Checks(is_random=True)`.
 
     Example:
         >>> state = querax.init(RandomWalk(), key, images[0], querax.untargeted(labels[0]))
@@ -123,7 +135,9 @@ def init(
     """
     inputs.require_attack(attack)
     require_integer("budget", budget, minimum=0)
-    attack, image, start, clearance = constant((attack, image, start, clearance))
+    require_between("stop_at", stop_at, 0, math.inf)
+    attack, image, start, stop_at = constant((attack, image, start, stop_at))
+    checks = checks or Checks()
     source, valid = inputs.one_image("image", image)
     if start is not None:
         start, start_is_valid = inputs.one_image("start", start, source.shape)
@@ -134,18 +148,26 @@ def init(
             f"with a targeted goal {type(attack).__name__} needs a start: give `starts`, "
             "images that the model puts in the target classes"
         )
-    key = inputs.typed_key(key)
-    task = varying_like(
-        Task(source, start, goal, key, jnp.int32(0), jnp.int32(budget), quantize), attack
+    if mask is not None:
+        if not isinstance(mask, jax.core.Tracer):
+            mask = inputs.mask_batch(mask, (1, *source.shape))[0]
+        mask = jnp.broadcast_to(mask, source.shape[:2]).astype(bool)
+        start = None if start is None else jnp.where(mask[..., None], start, source)
+    counts, blur = (jnp.int32(0), jnp.int32(budget)), jnp.float32(checks.blur)
+    task = Task(
+        source, start, goal, inputs.typed_key(key), *counts, mask, blur, quantize, checks.is_random
     )
+    task = varying_like(task, attack)
     status = first_status(
         (~valid | ~goal.is_possible(None), Status.INVALID_INPUT),
         (task.budget <= 0, Status.BUDGET_SPENT),
     )
     # This key is one that no query gets.
     search = variant(attack, quantize).init(task.replace(key=jax.random.fold_in(task.key, 2**31)))
-    state = State(task, search, source, jnp.float32(jnp.inf), status, jnp.float32(clearance))
-    return varying_like(state)
+    distance, evidence = jnp.float32(jnp.inf), Evidence.first(checks.clearance)
+    return varying_like(
+        State(task, search, source, distance, status, jnp.float32(stop_at), evidence)
+    )
 
 
 def variant(attack: Attack, quantize: bool) -> Attack:
@@ -157,7 +179,9 @@ def offered(attack: Attack, state: State) -> Count:
     """Counts the next queries that can be asked before any of them is answered."""
     attack, task = _prepare(attack, state)
     count = jnp.clip(attack.independent_queries(state.search, task), 1, task.budget - task.queries)
-    return jnp.where(state.done, 0, jnp.where(_Opening.of(state).is_over, count, 1))
+    return jnp.where(
+        state.done, 0, jnp.where(_Opening.of(state).is_over & (not task.is_random), count, 1)
+    )
 
 
 def ask(attack: Attack, state: State, ahead: Count | None = None) -> Image:
@@ -179,6 +203,7 @@ def ask(attack: Attack, state: State, ahead: Count | None = None) -> Image:
     if state.restarted_at is not None:
         query = jnp.where(opening.at_best, state.best, query)
     query = jnp.where(opening.at_source | jnp.isnan(query), task.source, jnp.clip(query, 0, 1))
+    query = task.confine(query)
     if task.quantize and attack.survives_rounding:
         return attack.distance.to_8_bit(query, task.source)
     return query
@@ -210,9 +235,43 @@ def tell(
     state, query, output, gradient = constant(varying_like(told, attack))
     (attack, task), opening = _prepare(attack, state), _Opening.of(state)
     was_sent = ~state.done if was_sent is None else was_sent
-    running = was_sent & ~state.done
-    verdict = judge(output, outputs, task.goal, state.clearance)
+
+    def note_scale(evidence: Evidence, output: Array) -> Evidence:
+        return evidence._replace(scale=usual_scale(output, outputs))
+
+    evidence = when(was_sent & opening.at_source, note_scale, state.evidence, output)
+    verdict = judge(output, outputs, task.goal, evidence.clearance, evidence.scale)
     answer = _disclosed(attack, verdict, gradient)
+    already = (task.queries == 0) & verdict.adversarial
+    distance = jnp.where(task.queries == 0, 0, attack.distance.between(query, task.source))
+    counts = is_8_bit(query) if task.quantize else True
+    counts &= ~opening.is_over | attack.is_candidate(state.search)
+    holds = verdict.possible & (already | (verdict.holds & counts))
+
+    evidence = evidence._replace(unusable=evidence.unusable + (~verdict.valid).astype(jnp.int32))
+    if task.is_random:
+        evidence = evidence.after_draw(distance <= state.distance, holds)
+    is_heard = was_sent & (evidence.tally == 0)
+    improved = is_heard & holds & (distance < state.distance)
+    search = _advance(attack, state, task, query, answer, is_heard & ~state.done)
+    after = state.replace(
+        task=state.task.replace(queries=state.queries + was_sent.astype(jnp.int32)),
+        search=search,
+        best=jnp.where(improved, query, state.best),
+        distance=jnp.where(improved, distance, state.distance),
+        evidence=select(was_sent, evidence, state.evidence),
+    )
+    status = _status(attack, after, opening, verdict, already)
+    after = after.replace(status=jnp.where(was_sent & ~state.done, status, state.status))
+    info = Info(was_sent, was_sent & verdict.adversarial, improved, after.distance)
+    return varying_like(after), info
+
+
+def _advance(
+    attack: Attack, state: State, task: Task, query: Image, answer: Any, is_heard: Flag
+) -> Any:
+    """Returns the search once the attack has heard an answer."""
+    opening = _Opening.of(state)
 
     def hear_opening(search: Any, task: Task, query: Image, answer: Any) -> Any:
         search = select(opening.at_source, attack.hear_source(search, task, answer), search)
@@ -222,34 +281,31 @@ def tell(
         return select(opening.at_best, attack.resume(search, task, query, answer), search)
 
     search = attack.tell(state.search, task, query, answer)
-    search = select(running & opening.is_over, search, state.search)
-    search = when(running & ~opening.is_over, hear_opening, search, task, query, answer)
+    search = select(is_heard & opening.is_over, search, state.search)
+    return when(is_heard & ~opening.is_over, hear_opening, search, task, query, answer)
 
-    already = (task.queries == 0) & verdict.adversarial
-    distance = jnp.where(already, 0, attack.distance.between(query, task.source))
-    counts = verdict.holds & (is_8_bit(query) if task.quantize else True)
-    counts &= ~opening.is_over | attack.is_candidate(state.search)
-    improved = was_sent & verdict.possible & (already | counts) & (distance < state.distance)
-    attack_status = attack.status(search)
-    has_begun = opening.at_origin | ~opening.at_source
-    at_start = opening.at_origin & ~opening.at_source
+
+def _status(
+    attack: Attack, state: State, opening: _Opening, verdict: Verdict, already: Flag
+) -> Count:
+    """Returns the status of a state that has just taken `verdict`."""
+    task, attack_status = state.task, attack.status(state.search)
+    is_heard = state.evidence.tally == 0
+    # A mask or an unlucky draw can spoil a good start, and scores lead on without one.
+    start_must_hold = not task.is_random and (attack.needs_start or task.mask is None)
+    at_start = opening.at_origin & ~opening.at_source & start_must_hold
+    has_begun = is_heard & (opening.at_origin | ~opening.at_source)
     status = first_status(
         (~verdict.possible, Status.INVALID_INPUT),
-        (opening.at_source & ~verdict.valid, Status.INVALID_SCORES),
-        (already, Status.ALREADY_ADVERSARIAL),
+        ((opening.at_source | at_start) & ~verdict.valid, Status.INVALID_SCORES),
+        (already & is_heard, Status.ALREADY_ADVERSARIAL),
         (at_start & ~verdict.adversarial, Status.START_NOT_ADVERSARIAL),
+        (state.distance <= state.stop_at, Status.CLOSE_ENOUGH),
         (has_begun & (attack_status != Status.RUNNING), attack_status),
-        (task.queries + 1 >= task.budget, Status.BUDGET_SPENT),
+        (task.queries >= task.budget, Status.BUDGET_SPENT),
     )
-    state = state.replace(
-        task=state.task.replace(queries=task.queries + was_sent.astype(jnp.int32)),
-        search=search,
-        best=jnp.where(improved, query, state.best),
-        distance=jnp.where(improved, distance, state.distance),
-        status=jnp.where(running, status, state.status),
-    )
-    info = Info(was_sent, was_sent & verdict.adversarial, improved, state.distance)
-    return varying_like(state), info
+    is_spoiled = (status != Status.RUNNING) & ~state.found & state.evidence.is_spoiled(task.queries)
+    return jnp.where(is_spoiled, jnp.int32(Status.INVALID_SCORES), status)
 
 
 def step(attack: Attack, model: Any, state: State) -> tuple[State, Info]:
@@ -267,9 +323,9 @@ def step(attack: Attack, model: Any, state: State) -> tuple[State, Info]:
     """
     attack, model = constant(attack), as_model(model)
     query = ask(attack, state)
-    goals = jax.tree.map(lambda classes: classes[None], state.task.goal)
+    batch = jax.tree.map(lambda leaf: leaf[None], (query, state.task.goal, state.evidence.scale))
     fixed = constant(model) if isinstance(model, JaxModel) else model
-    answers = consult(attack, fixed, query[None], goals)
+    answers = consult(attack, fixed, *batch)
     output, gradient = jax.tree.map(lambda rows: jnp.asarray(rows)[0], answers)
     return tell(attack, state, query, output, model.outputs, gradient)
 
@@ -281,14 +337,16 @@ def diagnostics(attack: Attack, state: State) -> dict[str, Array]:
 
 def _prepare(attack: Attack, state: State, ahead: Whole = 0) -> tuple[Attack, Task]:
     """Returns the attack to run, and the task with the key and count of one query."""
-    queries = state.queries + ahead
-    task = state.task.replace(key=jax.random.fold_in(state.task.key, queries), queries=queries)
+    repeats = state.evidence.repeats
+    queries, budget = state.queries + ahead - repeats, state.task.budget - repeats
+    key = jax.random.fold_in(state.task.key, queries)
+    task = state.task.replace(key=key, queries=queries, budget=budget)
     return variant(constant(attack), task.quantize), task
 
 
 def _disclosed(attack: Attack, verdict: Verdict, gradient: Image | None) -> Answer | Flag:
     """Returns as much as the attack's threat model lets it hear."""
-    if not attack.needs_scores:
+    if not attack.needs_scores and (verdict.answer is None or not attack.accepts_scores):
         return verdict.adversarial
     if verdict.answer is None:
         raise ValueError("this attack needs scores, but the model has outputs='labels'")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from querax.answers import Answer
 from querax.attack import Task
 from querax.control import select
 from querax.levels import is_8_bit
@@ -54,13 +55,13 @@ class EightBitSearch(Wrapper):
 
     def tell(self, search: Wrapped, task: Task, query: Image, answer: Any) -> Wrapped:
         own = search.own
-        holds = answer.margin > answer.clearance if self.needs_scores else answer
+        holds = answer.margin > answer.clearance if isinstance(answer, Answer) else answer
         tried = own._replace(
             trials_left=own.trials_left - 1,
             log_multiple=own.log_multiple + jnp.where(holds, -own.log_stride, own.log_stride),
             log_stride=own.log_stride / 2,
         )
-        adversarial = answer.adversarial if self.needs_scores else answer
+        adversarial = answer.adversarial if isinstance(answer, Answer) else answer
         distance = self.distance.between(query, task.source)
         # An 8-bit query that holds is a result as it is.
         is_new = ~(is_8_bit(query) & holds & super().is_candidate(search))

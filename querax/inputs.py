@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt32
+from jaxtyping import Bool, Float, UInt32
 
 from querax.attack import Attack
 from querax.distances import by_name
@@ -100,6 +100,19 @@ def image_batch(name: str, images: Any, *, single: bool = False) -> Float[np.nda
         remedy = "move normalisation into the model" if low < -ROUND_OFF else "divide by 255"
         raise ValueError(f"{name} must lie in [0, 1], but range from {low:g} to {high:g}; {remedy}")
     return images
+
+
+def mask_batch(mask: Any, shape: tuple[int, ...]) -> Bool[np.ndarray, "b h w"]:
+    """Returns one mask for each of the images, which are shaped `[B, H, W, C]`."""
+    mask = np.asarray(mask)
+    mask = mask[..., 0] if mask.shape in ((*shape[1:3], 1), (*shape[:3], 1)) else mask
+    if mask.shape not in (shape[1:3], shape[:3]):
+        raise ValueError(f"mask must be shaped {shape[1:3]} or {shape[:3]}, not {mask.shape}")
+    if not np.isin(mask, (0, 1)).all():
+        raise ValueError("mask must hold only true and false, or 1 and 0")
+    if not mask.any(axis=(-2, -1)).all():
+        raise ValueError("mask must allow some pixel of every image to change")
+    return np.broadcast_to(mask.astype(bool), shape[:3])
 
 
 def require_8_bit(images: Float[np.ndarray, "b h w c"]) -> None:

@@ -79,16 +79,16 @@ class Ledger:
         for image, slot in zip(images.tolist(), slots, strict=True):
             for array, row in zip(arrays, self.searches.pop(image, ()), strict=False):
                 array[slot] = row
-        search, clearance = jax.tree.unflatten(structure, map(_from_numpy, arrays, leaves))
+        search, evidence = jax.tree.unflatten(structure, map(_from_numpy, arrays, leaves))
         task = fresh.task.replace(queries=columns.pop("queries"))
-        return fresh.replace(task=task, search=search, clearance=clearance, **columns)
+        return fresh.replace(task=task, search=search, evidence=evidence, **columns)
 
-    def result(self, check_queries: int) -> Result:
+    def result(self, check_queries: int, is_random: bool) -> Result:
         history = History.join(self._history)
         order = np.lexsort((history.queries, history.image))
         history = History(*(column[order] for column in history))
         columns = (getattr(self, name) for name in _COLUMNS)
-        return Result(*columns, history, check_queries, self.diagnostics)  # type: ignore[call-arg]
+        return Result(*columns, history, check_queries, self.diagnostics, is_random)  # type: ignore[call-arg]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         leaves = zip(*self.searches.values(), strict=True)
@@ -103,7 +103,10 @@ class Ledger:
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray], budget: int) -> None:
-        """Reads what `to_arrays` wrote. Images that used up a smaller budget run again."""
+        """Reads what `to_arrays` wrote. Some images run again.
+
+        One that used up a smaller budget goes on. One that bad answers spoiled begins anew.
+        """
         for name in _COLUMNS:
             getattr(self, name)[:] = arrays[name]
         if self.queries.max(initial=0) > budget:
@@ -113,6 +116,8 @@ class Ledger:
             if name.startswith("diagnostics."):
                 self.diagnostics[name.removeprefix("diagnostics.")] = np.array(values)
         self.status[(self.status == Status.BUDGET_SPENT) & (self.queries < budget)] = Status.RUNNING
+        spoiled = (self.status == Status.INVALID_SCORES) & np.isinf(self.distance)
+        self.status[spoiled], self.queries[spoiled] = Status.RUNNING, 0
 
         if arrays.get("search.fingerprint") == self._fingerprint:
             self.restarted_at[:] = arrays["search.restarted_at"]
@@ -125,7 +130,7 @@ class Ledger:
 
 def _private(states: State) -> tuple[Any, Any]:
     """Returns the part of a state that may change from one release to the next."""
-    return states.search, states.clearance
+    return states.search, states.evidence
 
 
 def _fingerprint(blank: State | None) -> str:

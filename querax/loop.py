@@ -1,23 +1,25 @@
 """The compiled programs that advance a batch of states."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from querax import driver
 from querax.answers import Outputs
 from querax.attack import Attack
+from querax.checks import Checks
 from querax.compiling import compiled
 from querax.consulting import consult
 from querax.control import select
 from querax.driver import State
 from querax.goals import Goal
 from querax.models import JaxModel
-from querax.types import Count, Image, Images, Key, Whole
+from querax.types import Count, Image, Key, Whole
 
 AXIS = "images"
 LONGEST_CHUNK = 256  # In model calls.
@@ -27,28 +29,36 @@ Queries = Float[Array, "slots width height image_width channels"]
 Trace = Float[Array, "slots queries"]  # The best distance after each new query, and then inf.
 
 
+class Problems(NamedTuple):
+    """What differs from image to image, with one row for each."""
+
+    id_words: UInt32[np.ndarray, "images 2"]
+    images: Float[np.ndarray, "images height width channels"]
+    goal: Goal
+    starts: Float[np.ndarray, "images height width channels"] | None
+    masks: Bool[np.ndarray, "images height width"] | None
+
+
 @compiled
 def init_batch(
     attack: Attack,
     key: Key,
-    clearance: float,
-    id_words: UInt32[Array, "slots 2"],
-    images: Images,
-    goal: Goal,
-    starts: Images | None,
+    checks: Checks,
+    stop_at: float,
+    problems: Problems,
     budgets: Counts,
     *,
     quantize: bool,
 ) -> State:
     """Returns the first states. An image's key comes from its id, never from its slot."""
 
-    def init(words: Array, image: Image, goal: Goal, start: Image | None, budget: Count) -> State:
+    def init(problem: Problems, budget: Count) -> State:
+        words, image, goal, start, mask = problem
         own_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
-        return driver.init(
-            attack, own_key, image, goal, budget, start, quantize=quantize, clearance=clearance
-        )
+        options = {"quantize": quantize, "stop_at": stop_at, "mask": mask, "checks": checks}
+        return driver.init(attack, own_key, image, goal, budget, start, **options)  # type: ignore[arg-type]
 
-    return jax.vmap(init)(id_words, images, goal, starts, budgets)
+    return jax.vmap(init)(problems, budgets)
 
 
 @functools.partial(compiled, donate=(0,))
@@ -133,7 +143,6 @@ def _run_on_device(
 ) -> tuple[State, Trace]:
     Carry = tuple[Count, State, Trace]
     slots = len(first.distance)
-    goals = jax.tree.map(lambda classes: jnp.repeat(classes, width, axis=0), first.task.goal)
 
     def unfinished(carry: Carry) -> Array:
         return (carry[0] < jnp.minimum(calls, LONGEST_CHUNK)) & ~jnp.all(carry[1].done)
@@ -142,7 +151,9 @@ def _run_on_device(
         made, states, trace = carry
         # Without the barrier, XLA may compute a query twice and round it differently.
         queries, counts = jax.lax.optimization_barrier(_ask(attack, states, width=width))
-        answers = consult(attack, model, jax.lax.collapse(queries, 0, 2), goals)
+        about = states.task.goal, states.evidence.scale
+        about = jax.tree.map(lambda rows: jnp.repeat(rows, width, axis=0), about)
+        answers = consult(attack, model, jax.lax.collapse(queries, 0, 2), *about)
         answers = jax.tree.map(lambda rows: rows.reshape(slots, width, *rows.shape[1:]), answers)
         places = states.queries - first.queries
         states, distances = _tell(attack, states, queries, counts, answers, outputs=model.outputs)

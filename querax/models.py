@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 import jax
@@ -76,8 +76,10 @@ class HostModel:
 
     def __call__(self, images: Images | Float[np.ndarray, "b h w c"]) -> np.ndarray:
         # Both are copies, since a function may work in place or reuse its output buffer.
-        output = np.asarray(self.function(np.array(images))).copy()
-        return _one_row_each(output, len(images))
+        output = self.function(np.array(images))
+        if isinstance(output, Mapping | tuple) or np.asarray(output).dtype == object:
+            raise ValueError(f"the model must return an array, not a {type(output).__name__}")
+        return _one_row_each(np.asarray(output).copy(), len(images))
 
 
 Model = JaxModel | HostModel

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from querax.status import Status
+from querax.status import NOT_EVALUATED, Status
 
 
 class History(NamedTuple):
@@ -50,8 +50,9 @@ class Result:
         queries: The model evaluations spent, those of the source and start included.
         status: `Status` codes.
         history: Every improvement.
-        check_queries: The evaluations spent on checks before the run, for all images.
+        check_queries: The evaluations spent on checking the model, for all images.
         diagnostics: What only this attack knows, by name.
+        is_random: Whether the checks found the model random.
 
     Example:
         >>> result = querax.run(RandomWalk(), model, images, goal, key=key, budget=300)
@@ -66,6 +67,7 @@ class Result:
     history: History
     check_queries: int
     diagnostics: dict[str, np.ndarray]
+    is_random: bool = False
 
     @property
     def found(self) -> Bool[np.ndarray, " images"]:
@@ -73,9 +75,14 @@ class Result:
         return np.isfinite(self.distance)
 
     @property
+    def evaluated(self) -> Bool[np.ndarray, " images"]:
+        """False where a bad image, start or answer kept the attack from trying."""
+        return self.found | ~np.isin(self.status, NOT_EVALUATED)
+
+    @property
     def attacked(self) -> Bool[np.ndarray, " images"]:
-        """The images that belong in a success rate: those that did not meet the goal already."""
-        return self.status != Status.ALREADY_ADVERSARIAL
+        """The images that belong in a success rate: evaluated, and not adversarial already."""
+        return self.evaluated & (self.status != Status.ALREADY_ADVERSARIAL)
 
     def distance_at(self, queries: int) -> Float[np.ndarray, " images"]:
         """Returns the best distance within the first `queries` queries; inf if none."""

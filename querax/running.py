@@ -22,6 +22,8 @@ def run(
     starts: Any = None,
     ids: Sequence[Any] | None = None,
     quantize: bool = False,
+    stop_at: float | None = None,
+    mask: Any = None,
     batch_size: int | None = None,
     width: int | None = None,
     devices: Sequence[Any] | None = None,
@@ -40,15 +42,17 @@ def run(
         starts: Images that meet the goal. Targeted label-only attacks need them.
         ids: An integer or a string for each image. The default is a hash of its content.
         quantize: Whether results must be 8-bit images, which survive being saved as PNG.
+        stop_at: An image stops once its result is within this distance.
+        mask: `[H, W]` or `[B, H, W]`, true at the pixels that may change.
         batch_size: The most rows in a model call. The default suits the images' size.
         width: The most queries of one image in a model call. The default fills the batch.
         devices: The devices that share each batch. The default is all local ones.
-        check: Whether to check the model first, with at most 19 queries.
+        check: Whether to check the model first, or `Checks` that say what is known of it.
         progress: Called now and then with a count that ends at `len(images) * budget`.
 
     Raises:
         ValueError: If an argument is malformed, or the model fails a check.
-        Interrupted: If a host model raises part-way. The run can be continued.
+        Interrupted: If a host model raises or breaks down. The run can be continued.
 
     Example:
         >>> result = querax.run(RandomWalk(), model, images, goal, key=key, budget=300)

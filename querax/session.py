@@ -1,5 +1,6 @@
 """The loop that runs an attack on many images, and can be stopped and continued."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +15,10 @@ from querax.checks import Checks, check_model
 from querax.consulting import ModelFailure, require_access
 from querax.goals import Goal
 from querax.ledger import Indices, Ledger
-from querax.models import JaxModel, as_model
+from querax.models import HostModel, JaxModel, as_model
+from querax.outages import Watch
 from querax.result import Result
-from querax.settings import require_integer
+from querax.settings import require_between, require_integer
 from querax.slots import EMPTY, Slots
 from querax.status import Status
 from querax.types import Key
@@ -29,7 +31,7 @@ _COST_OF_COMPILING = 2e7
 
 
 class Interrupted(RuntimeError):
-    """A host model raised, and nothing is lost: `error.session.finish()` goes on from there.
+    """A host model raised or broke down, and nothing is lost: `error.session.finish()` goes on from there.
 
     Example:
         >>> failures = [ConnectionError("the service is down")]
@@ -75,6 +77,8 @@ class Session:
         starts: Any = None,
         ids: Sequence[Any] | None = None,
         quantize: bool = False,
+        stop_at: float | None = None,
+        mask: Any = None,
         batch_size: int | None = None,
         width: int | None = None,
         devices: Sequence[Any] | None = None,
@@ -85,7 +89,8 @@ class Session:
         inputs.require_attack(attack)
         require_integer("budget", budget, minimum=0)
         self._attack, self._model, self._budget = attack, as_model(model), int(budget)
-        require_access(attack, self._model)
+        self._stop_at = 0.0 if stop_at is None else stop_at
+        require_between("stop_at", self._stop_at, 0, math.inf)
         self._key, self._quantize = inputs.typed_key(key), bool(quantize)
         images = inputs.image_batch("images", images)
         starts = None if starts is None else inputs.image_batch("starts", starts)
@@ -94,13 +99,12 @@ class Session:
         if quantize and attack.distance.needs_8_bit_source:
             inputs.require_8_bit(images)
         goal = inputs.goal_batch(goal, len(images))
-        self._per_image = inputs.id_words(ids, images), images, goal, starts
+        require_access(attack, self._model, lacks_start=goal.is_targeted and starts is None)
+        masks = None if mask is None else inputs.mask_batch(mask, images.shape)
+        self._problems = loop.Problems(inputs.id_words(ids, images), images, goal, starts, masks)
         really_run = driver.variant(attack, self._quantize)
-        self._layout = layout.plan(
-            really_run, self._model, images.shape, batch_size, width, devices
-        )
-        round_size = really_run.round_size(images.shape[1:]) or 1
-        self._calls_per_round = math.ceil(round_size / self._layout.width)
+        plan = functools.partial(layout.plan, really_run, self._model, images.shape, batch_size)
+        self._layout = plan(width, devices)
 
         self.checks, blank = check if isinstance(check, Checks) else Checks(), None
         if len(images):
@@ -109,7 +113,16 @@ class Session:
             blank = jax.eval_shape(functools.partial(self._first_states, first))
             memory.require_room(blank, self._layout.devices)
             if check is True and budget > 0:
-                self.checks = check_model(attack, self._model, images, goal)
+                self.checks = check_model(attack, self._model, images, goal, batch_size, quantize)
+        if self.checks.is_random:  # Any answer may call for repeats.
+            self._layout = plan(1, devices)
+        round_size = really_run.round_size(images.shape[1:]) or 1
+        self._calls_per_round = math.ceil(round_size / self._layout.width)
+        self._watch: Watch | None = None
+        if isinstance(self._model, HostModel):
+            # `backward` must follow the very call that it belongs to.
+            self._watch = Watch(self._model, may_ask_again=not attack.needs_gradient)
+            self._model = dataclasses.replace(self._model, function=self._watch)
 
         self._ledger, self._keep_searches = Ledger(images, blank), keep_searches
         self._slots: Slots | None = None
@@ -145,7 +158,8 @@ class Session:
                 progress(self.settled_queries)
         self._note(*self._occupants())
         self._slots = None
-        return ledger.result(self.checks.queries)
+        unheard = self._watch.queries if self._watch else 0
+        return ledger.result(self.checks.queries + unheard, self.checks.is_random)
 
     def checkpoint(self) -> dict[str, np.ndarray]:
         """Returns all that another session needs to go on from here, as named arrays."""
@@ -232,7 +246,6 @@ class Session:
     def _first_states(self, images: Indices) -> driver.State:
         """An empty slot gets some image's state, with no budget."""
         budgets = np.where(images == EMPTY, 0, self._budget).astype(np.int32)
-        rows = jax.tree.map(lambda array: array[images], self._per_image)
-        return loop.init_batch(
-            self._attack, self._key, self.checks.clearance, *rows, budgets, quantize=self._quantize
-        )
+        problems = jax.tree.map(lambda rows: rows[images], self._problems)
+        shared = self._attack, self._key, self.checks, float(self._stop_at)
+        return loop.init_batch(*shared, problems, budgets, quantize=self._quantize)

@@ -66,16 +66,15 @@ class Slots:
     def _call_host(self, model: HostModel) -> loop.Trace:
         queries, counts = loop.ask_batch(self._attack, self.states, width=self._width)
         meant = np.arange(self._width) < np.asarray(counts)[:, None]
-        goals = jax.tree.map(
-            lambda rows: np.asarray(rows)[meant.nonzero()[0]], self.states.task.goal
-        )
+        about = self.states.task.goal, self.states.evidence.scale
+        about = jax.tree.map(lambda rows: np.asarray(rows)[meant.nonzero()[0]], about)
 
         def in_their_places(answered: np.ndarray) -> np.ndarray:
             rows = np.zeros((*meant.shape, *answered.shape[1:]), answered.dtype)
             rows[meant] = answered
             return rows
 
-        answers: Any = consult(self._attack, model, np.asarray(queries)[meant], goals)
+        answers: Any = consult(self._attack, model, np.asarray(queries)[meant], *about)
         answers = jax.tree.map(in_their_places, answers)
         self.states, trace = loop.tell_batch(
             self._attack, self.states, queries, counts, answers, outputs=model.outputs

@@ -46,6 +46,7 @@ class Wrapper(Attack[Wrapped]):
 
     norm = _forwarded("norm")
     needs_scores = _forwarded("needs_scores")
+    accepts_scores = _forwarded("accepts_scores")
     needs_gradient = _forwarded("needs_gradient")
     needs_start = _forwarded("needs_start")
     survives_rounding = _forwarded("survives_rounding")

@@ -9,12 +9,11 @@ from gsbak_jax import estimators
 from gsbak_jax.estimators import Reading
 from gsbak_jax.geometric import Geometric, Phase, Search
 from querax import Goal, Task, select
+from querax.distances import length, unit
 from querax.settings import require_choice
 from querax.types import Count, Flag, Image, Scalar
 
 _NOISE_GROWTH = 0.02
-# A share of the distance, and so of the source's margin: far above float32 rounding.
-_NUDGE = 1e-3
 # `probes` has this value for the one query between a boundary search and the next probes.
 _NUDGING = -1
 
@@ -64,7 +63,8 @@ class CGBA(Geometric):
         return jnp.where(search.probes == _NUDGING, 1, super().independent_queries(search, task))
 
     def ask(self, search: Search, task: Task) -> Image:
-        nudged = search.anchor.image + _NUDGE * (search.anchor.image - task.source)
+        offset = search.anchor.image - task.source
+        nudged = task.source + task.clear_of_boundary(length(offset)) * unit(offset)
         return jnp.where(search.probes == _NUDGING, nudged, super().ask(search, task))
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:

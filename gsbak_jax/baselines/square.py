@@ -88,7 +88,10 @@ class Square(Greedy[Squares]):
 
     def _propose(self, proposer: Squares, task: Task) -> Image:
         moved = self._moved(proposer.perturbation, self._side(proposer.steps, task), task.key)
-        direction = unit(select(proposer.steps < 0, proposer.perturbation, moved))
+        direction = select(proposer.steps < 0, proposer.perturbation, moved)
+        direction = unit(
+            direction if task.mask is None else jnp.where(task.mask[..., None], direction, 0)
+        )
         change = self.radius * (1 - _ROUNDING_ROOM) * direction
         return self._rounded(change, task.source) if task.quantize else task.source + change
 

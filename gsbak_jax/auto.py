@@ -1,0 +1,36 @@
+"""The L2 attack to use when nothing is known about the model."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from gsbak_jax.adaptive import AdaptiveGSBAK, Search
+from gsbak_jax.voting import BoundaryVote
+from querax import Attack
+from querax.portfolio import Portfolio
+from querax.types import Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoL2(Portfolio):
+    """Finds a small L2 change from whatever the model shows: scores, a few of them, or labels.
+
+    It runs `AdaptiveGSBAK` while scores lead somewhere, and goes on from labels for each
+    image whose scores stall or mislead. Labels alone do not lead to a target, so give a
+    targeted goal `starts` unless the scores can be trusted. docs/auto.md has the method.
+
+    Example:
+        >>> top_label = querax.HostModel(lambda x: model(x).argmax(axis=1), outputs="labels")
+        >>> querax.run(AutoL2(), top_label, images, goal, key=key, budget=200).found.tolist()
+        [True, True]
+    """
+
+    norm = "l2"
+    opening_queries = 20
+
+    def members(self) -> tuple[Attack, Attack]:
+        return AdaptiveGSBAK(), BoundaryVote()
+
+    def approach(self, search: Search) -> Scalar:
+        has_moved = search.iterate.walking & (search.knowledge.travelled > 0)
+        return jnp.where(has_moved, 1 + search.iterate.objective, 0)

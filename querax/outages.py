@@ -1,0 +1,69 @@
+"""Tells a host model that has broken down from one that cannot answer some image."""
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from querax.models import HostModel
+
+Batch = Float[np.ndarray, "b h w c"]
+
+
+class Watch:
+    """Calls a host model, and raises rather than let an outage pass for robustness.
+
+    An unusable answer is asked for once more. If it stays so, an image that had a good
+    answer is sent again, and if that fails too the model is down.
+
+    Attributes:
+        queries: The model evaluations that no attack heard.
+    """
+
+    def __init__(self, model: HostModel, may_ask_again: bool) -> None:
+        self._model, self._may_ask_again, self.queries = model, may_ask_again, 0
+        self._row_shape: tuple[int, ...] | None = None
+        self._answered: Batch | None = None
+
+    def __call__(self, images: Batch) -> np.ndarray:
+        output = self._ask(images)
+        if self._may_ask_again and (unusable := ~self._usable(output)).any():
+            output[unusable] = self._ask(images[unusable])
+        informative = self._informative(output)
+        if self._answered is None and informative.any():
+            self._answered = images[informative][:1]
+        # A model that has only ever given all classes one score may simply be constant.
+        suspect = informative if self._answered is not None else self._usable(output)
+        if self._may_ask_again and not suspect.all():
+            self._require_working(images)
+        self.queries -= len(images)
+        return output
+
+    def _require_working(self, images: Batch) -> None:
+        if self._answered is not None:
+            works = self._informative(self._ask(self._answered))
+        else:
+            noise = np.random.default_rng(0).integers(256, size=images[:1].shape)
+            works = self._usable(self._ask(noise.astype(np.float32) / np.float32(255)))
+        if not works.all():
+            raise ValueError("its answers have become unusable: NaN, no class, or all equal")
+
+    def _ask(self, images: Batch) -> np.ndarray:
+        output = self._model(images)
+        self.queries += len(images)
+        self._row_shape = output.shape[1:] if self._row_shape is None else self._row_shape
+        if output.shape[1:] != self._row_shape:
+            raise ValueError(
+                f"an answer's shape changed from {self._row_shape} to {output.shape[1:]}"
+            )
+        return output
+
+    def _usable(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
+        rows = output.reshape(len(output), -1)
+        if self._model.outputs == "labels":
+            return np.all(rows >= 0, axis=1)
+        nothing = 0 if self._model.outputs == "probabilities" else -np.inf
+        return np.all(rows < np.inf, axis=1) & np.any(rows > nothing, axis=1)
+
+    def _informative(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
+        rows = output.reshape(len(output), -1)
+        varies = self._model.outputs == "labels" or np.any(rows != rows[:, :1], axis=1)
+        return self._usable(output) & varies

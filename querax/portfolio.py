@@ -1,0 +1,296 @@
+"""One search from scores and one from labels, which share a budget and a best image."""
+
+import abc
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from querax.answers import Answer
+from querax.attack import Attack, Task
+from querax.control import select, when
+from querax.levels import is_8_bit
+from querax.status import Status, first_status
+from querax.types import Count, Flag, Image, Scalar
+
+SCORES, LABELS = 0, 1
+
+# Scores jump at the boundary if the margins on its two sides stay this far apart, as a
+# share of the largest margin seen.
+_LARGEST_JUMP = 0.03
+_TURN_SHARE = 0.15  # Of the queries so far.
+_FASTEST_PACE = 2.0
+_LEAST_APPROACH = 0.02
+
+
+class Record(NamedTuple):
+    """What one member has achieved.
+
+    Its pace is the slope of its best distance against the queries, with both on a logarithmic
+    scale: 0.5 says that four times the queries would halve the distance.
+    """
+
+    distance: Float[Array, "..."]
+    pace: Float[Array, "..."]
+
+
+class Turn(NamedTuple):
+    member: Count
+    began: Count
+    ends: Count
+    first_distance: Scalar  # The member's own, when the turn began.
+    first_approach: Scalar
+    resumes: Flag  # Whether the next query is the best image, to which the member then moves.
+
+
+class Margins(NamedTuple):
+    """The margins that have been seen nearest to the boundary, and farthest from it."""
+
+    highest_clean: Scalar
+    lowest_adversarial: Scalar
+    largest: Scalar
+
+    def after(self, answer: Answer) -> "Margins":
+        nearer = select(
+            answer.adversarial,
+            self._replace(lowest_adversarial=jnp.minimum(self.lowest_adversarial, answer.margin)),
+            self._replace(highest_clean=jnp.maximum(self.highest_clean, answer.margin)),
+        )
+        seen = nearer._replace(largest=jnp.maximum(self.largest, jnp.abs(answer.margin)))
+        return select(answer.valid, seen, self)
+
+    @property
+    def jump(self) -> Flag:
+        gap = self.lowest_adversarial - self.highest_clean
+        return jnp.isfinite(gap) & (gap > _LARGEST_JUMP * self.largest)
+
+
+class Search(NamedTuple):
+    searches: tuple[Any, Any]  # Of the two members.
+    records: Record  # One entry for each member.
+    best: Image
+    turn: Turn
+    margins: Margins
+    approach: Scalar  # The highest so far.
+    trusts_scores: Flag
+    label_queries: Count
+
+
+class Portfolio(Attack[Search]):
+    """Uses scores while they lead somewhere, and labels where they do not.
+
+    The two members take turns. Each turn goes to the member whose distance has lately been
+    falling faster, and a member that is behind first moves to the best image. The judge is
+    always the distance of real successes, which no change to the scores can fake.
+
+    Attributes:
+        opening_queries: The label member goes first for about so many, to bisect to the
+            boundary. Scores that jump there are never used. With 0, scores go first.
+        shortest_turn: The fewest queries in a turn.
+        label_pace: The pace that is expected of the label member before its first turn.
+        forgiveness: How much the pace of each waiting member rises while the queries grow
+            by a factor of e, so that it is tried again.
+    """
+
+    needs_scores = False
+    accepts_scores = True
+    survives_rounding = True
+
+    opening_queries: ClassVar[int] = 0
+    shortest_turn: ClassVar[int] = 36
+    label_pace: ClassVar[float] = 0.3
+    forgiveness: ClassVar[tuple[float, float]] = (0.5, 0.03)
+
+    @abc.abstractmethod
+    def members(self) -> tuple[Attack, Attack]:
+        """Returns the attack that hears scores, and the one that hears labels."""
+
+    def approach(self, search: Any) -> Scalar:
+        """Says how far the score member has come towards a success: 0 at the source, 1 there.
+
+        While this rises, it keeps the turn without any success. Afterwards it must be 0.
+        """
+        return jnp.float32(0)
+
+    @property
+    def needs_start(self) -> bool:
+        return False
+
+    def round_size(self, shape: tuple[int, ...]) -> int | None:
+        return 1 if all(member.round_size(shape) == 1 for member in self.members()) else None
+
+    def _whole_rounds(self, queries: Any, task: Task) -> Any:
+        """Turns last whole rounds, so that all images of a batch end theirs together."""
+        size = self.members()[SCORES].round_size(task.source.shape) or 1
+        return -(-queries // size) * size
+
+    def init(self, task: Task) -> Search:
+        zero, infinity = jnp.float32(0), jnp.float32(jnp.inf)
+        opens = self.opening_queries > 0 and not _lacks_start(task)
+        opening = self._whole_rounds(self.opening_queries if opens else self.shortest_turn, task)
+        member, began = jnp.int32(LABELS if opens else SCORES), 1 + (task.start is not None)
+        from_scores, from_labels = self.members()
+        return Search(
+            searches=(from_scores.init(task), from_labels.init(task)),
+            records=Record(jnp.full(2, infinity), jnp.float32([_FASTEST_PACE, self.label_pace])),
+            best=task.origin,
+            turn=Turn(member, jnp.int32(0), jnp.int32(began + opening), infinity, zero, zero > 0),
+            margins=Margins(-infinity, infinity, zero),
+            approach=zero,
+            trusts_scores=jnp.asarray(True),
+            label_queries=jnp.int32(0),
+        )
+
+    def _each(self, method: str, search: Search, *arguments: Any, only: Any = None) -> Search:
+        """Calls a method that ends with an answer, on both members or on those marked."""
+        *arguments, answer = arguments  # type: ignore[assignment]
+        has_scores, searches = isinstance(answer, Answer), list(search.searches)
+        heard = answer, answer.adversarial if has_scores else answer
+        for index in (SCORES, LABELS) if has_scores else (LABELS,):
+            call = getattr(self.members()[index], method), searches[index], *arguments, heard[index]
+            searches[index] = call[0](*call[1:]) if only is None else when(only[index], *call)
+        return search._replace(searches=tuple(searches))
+
+    def hear_source(self, search: Search, task: Task, answer: Answer | Flag) -> Search:
+        search = self._each("hear_source", search, task, answer)
+        if isinstance(answer, Answer):
+            return search._replace(margins=search.margins.after(answer))
+        turn = search.turn._replace(member=jnp.int32(LABELS))
+        return search._replace(turn=turn, trusts_scores=jnp.asarray(False))
+
+    def begin(self, search: Search, task: Task, answer: Answer | Flag) -> Search:
+        search = self._each("begin", search, task, answer)
+        return self._note(search, task, task.origin, answer, jnp.int32(LABELS), True)
+
+    def resume(self, search: Search, task: Task, image: Image, answer: Answer | Flag) -> Search:
+        search = self._each("resume", search, task, image, answer)
+        distance = self.distance.between(image, task.source)
+        records = search.records._replace(distance=jnp.full(2, distance))
+        turn = search.turn._replace(began=task.queries)
+        return search._replace(records=records, best=image, turn=turn)
+
+    def _acting(self, search: Search) -> tuple[Flag, Flag]:
+        """Says for each member whether the next query is its own."""
+        turn = search.turn
+        return (turn.member == SCORES) & ~turn.resumes, (turn.member == LABELS) & ~turn.resumes
+
+    def ask(self, search: Search, task: Task) -> Image:
+        query = search.best
+        for member, own, acts in zip(
+            self.members(), search.searches, self._acting(search), strict=True
+        ):
+            query = when(
+                acts, lambda _, *arguments, ask=member.ask: ask(*arguments), query, own, task
+            )
+        return query
+
+    def independent_queries(self, search: Search, task: Task) -> Count:
+        members = zip(self.members(), search.searches, strict=True)
+        counts = [jnp.int32(member.independent_queries(own, task)) for member, own in members]
+        count = jnp.select(self._acting(search), counts, 1)
+        return jnp.minimum(count, search.turn.ends - task.queries)
+
+    def skip(self, search: Search, count: Count) -> Search:
+        members = zip(self.members(), search.searches, strict=True)
+        return search._replace(searches=tuple(member.skip(own, count) for member, own in members))
+
+    def is_candidate(self, search: Search) -> Flag:
+        members = zip(self.members(), search.searches, strict=True)
+        votes = [jnp.asarray(member.is_candidate(own)) for member, own in members]
+        return jnp.select(self._acting(search), votes, False)
+
+    def tell(self, search: Search, task: Task, query: Image, answer: Answer | Flag) -> Search:
+        turn, is_candidate = search.turn, self.is_candidate(search)
+        search = self._each("tell", search, task, query, answer, only=self._acting(search))
+        moving = [turn.resumes & (turn.member == member) for member in (SCORES, LABELS)]
+        search = self._each("resume", search, task, query, answer, only=moving)
+        search = self._note(search, task, query, answer, turn.member, is_candidate)
+        search = search._replace(
+            turn=turn._replace(resumes=jnp.asarray(False)),
+            approach=jnp.maximum(search.approach, self.approach(search.searches[SCORES])),
+            label_queries=search.label_queries + (turn.member == LABELS).astype(jnp.int32),
+        )
+        is_over = (task.queries + 1 >= turn.ends) | ~self._running(search)[turn.member]
+        return select(is_over, self._next_turn(search, task), search)
+
+    def _note(
+        self, search: Search, task: Task, query: Image, answer: Any, member: Count, counts: Any
+    ) -> Search:
+        """Keeps what the driver would record as a success."""
+        if isinstance(answer, Answer):
+            search = search._replace(margins=search.margins.after(answer))
+            answer = answer.margin > answer.clearance
+        counts &= answer & (is_8_bit(query) if task.quantize else True)
+        distance = jnp.where(counts, self.distance.between(query, task.source), jnp.inf)
+        distances = search.records.distance
+        return search._replace(
+            best=jnp.where(distance < jnp.min(distances), query, search.best),
+            records=search.records._replace(distance=distances.at[member].min(distance)),
+        )
+
+    def _running(self, search: Search) -> Array:
+        return self._statuses(search) == Status.RUNNING
+
+    def _statuses(self, search: Search) -> Array:
+        members = zip(self.members(), search.searches, strict=True)
+        return jnp.stack([member.status(own) for member, own in members])
+
+    def _next_turn(self, search: Search, task: Task) -> Search:
+        turn, (distances, paces), queries = search.turn, search.records, task.queries + 1
+        is_opening = (turn.began == 0) & (turn.member == LABELS)
+        # Noise hides a jump, and fakes one.
+        jumps = is_opening & search.margins.jump & (not task.is_random)
+        trusts_scores = search.trusts_scores & ~jumps
+
+        growth = jnp.log(
+            queries.astype(jnp.float32) / jnp.maximum(turn.began, 1).astype(jnp.float32)
+        )
+        fell = distances[turn.member] < turn.first_distance
+        pace = jnp.where(fell, jnp.log(turn.first_distance / distances[turn.member]) / growth, 0)
+        is_approaching = search.approach > turn.first_approach + _LEAST_APPROACH
+        pace = jnp.where(is_approaching, _FASTEST_PACE, jnp.minimum(pace, _FASTEST_PACE))
+        # One slow turn may be bad luck, so the last pace still counts, for at most as much again.
+        pace = (pace + jnp.minimum(paces[turn.member], 2 * pace + self.label_pace)) / 2
+        forgiven = paces + growth * jnp.float32(self.forgiveness)
+        paces = jnp.where(is_opening, paces, forgiven.at[turn.member].set(pace))
+
+        best = jnp.min(distances)
+        is_behind = best < math.exp(-0.1) * distances
+        # The score member's first turn leaves from the source, which gets closer.
+        is_behind &= jnp.stack([~is_opening, jnp.asarray(True)])
+        has_lead = jnp.isfinite(best) | (not _lacks_start(task))
+        is_able = jnp.stack([trusts_scores, has_lead]) & (self._running(search) | is_behind)
+        member = jnp.argmax(jnp.where(is_able, paces, -1)).astype(jnp.int32)
+        resumes = is_behind[member] & (member != turn.member) | (
+            is_behind[member] & ~self._running(search)[member]
+        )
+        distances = distances.at[member].min(jnp.where(resumes, best, jnp.inf))
+        share = (_TURN_SHARE * queries.astype(jnp.float32)).astype(jnp.int32)
+        first = int(task.start is not None)
+        ends = first + self._whole_rounds(
+            queries - first + jnp.maximum(share, self.shortest_turn), task
+        )
+        ends = jnp.where(jnp.any(is_able), ends, -1)
+        return search._replace(
+            records=Record(distances, paces),
+            turn=Turn(member, queries, ends, distances[member], search.approach, resumes),
+            trusts_scores=trusts_scores,
+        )
+
+    def status(self, search: Search) -> Count:
+        statuses, is_stuck = self._statuses(search), search.turn.ends < 0
+        return first_status(
+            (jnp.any(statuses == Status.CONVERGED), Status.CONVERGED),
+            (is_stuck & jnp.isinf(jnp.min(search.records.distance)), Status.NO_START_FOUND),
+            (is_stuck, Status.STALLED),
+        )
+
+    def diagnostics(self, search: Search) -> dict[str, Array]:
+        from_scores, from_labels = search.records.distance
+        return {"label_queries": search.label_queries, "found_by_labels": from_labels < from_scores}
+
+
+def _lacks_start(task: Task) -> bool:
+    """Labels alone do not lead to a target."""
+    return task.goal.is_targeted and task.start is None
