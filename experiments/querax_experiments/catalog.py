@@ -5,7 +5,7 @@ import dataclasses
 import json
 from typing import Any
 
-from gsbak_jax import GSBAK, AdaptiveGSBAK
+from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2
 from gsbak_jax.baselines import CGBA, PPBA, SimBA, Square
 from querax import Attack
 from querax_experiments import user_code
@@ -13,6 +13,7 @@ from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
 from sparseevo_jax.baselines import L0HSJA, PGD0, Pointwise
 
 ATTACKS: dict[str, Any] = {
+    "auto_l2": AutoL2,
     "adaptive_gsbak": AdaptiveGSBAK,
     "adaptive_sparseevo": AdaptiveSparseEvo,
     "gsbak": GSBAK,
