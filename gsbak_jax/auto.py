@@ -31,6 +31,8 @@ class AutoL2(Portfolio):
     def members(self) -> tuple[Attack, Attack]:
         return AdaptiveGSBAK(), BoundaryVote()
 
-    def approach(self, search: Search) -> Scalar:
-        has_moved = search.iterate.walking & (search.knowledge.travelled > 0)
-        return jnp.where(has_moved, 1 + search.iterate.objective, 0)
+    def approach(self, search: Search, best: Scalar) -> Scalar:
+        iterate = search.iterate
+        # A walk that is already half as long as the best result will hardly beat it.
+        is_promising = (search.knowledge.travelled > 0) & (2 * iterate.radius < best)
+        return jnp.where(iterate.walking & is_promising, 1 + iterate.objective, 0)

@@ -12,34 +12,56 @@ from jaxtyping import Array, Bool
 from gsbak_jax import dct
 from querax import Attack, Status, Task, select, when
 from querax.distances import length, unit
-from querax.settings import static
 from querax.status import first_status
 from querax.types import Count, Flag, Image, Key, Real, Scalar
 
 _FIRST_NOISE, _NOISE_GROWTH, _MOST_NOISE_DRAWS = 0.02, 1.6, 500
-_BISECTIONS = 10
+_FIRST_TOLERANCE = 2e-3  # Close enough to show whether scores jump at the boundary.
+_MOST_SEARCH_QUERIES = 16
 _ECHOES = 4  # On a random model, so many of a round's probes repeat its first ones.
+_ONE_LEVEL = 0.6 / 255  # A probe with this deviation outlasts rounding to 8 bits.
 
 
 class Phase(enum.IntEnum):
     NOISE = 0  # Adding ever more noise, until an image is adversarial.
-    BISECT = 1  # From there towards the source.
-    TEST = 2  # The direction so far, without a probe.
-    CONFIRM = 3  # The same a little farther out, which is safe to report.
-    VOTE = 4
+    SEARCH = 1  # Looking for the boundary along the direction.
+    CONFIRM = 2  # Testing a point a little beyond it, which is safe to report.
+    VOTE = 3
+
+
+class Ray(NamedTuple):
+    """A search for the boundary's radius. It moves by a factor that grows until it crosses."""
+
+    radius: Scalar
+    log_stride: Scalar
+    clean: Scalar  # The radius of the last clean query, or 0.
+    adversarial: Scalar  # That of the last adversarial one, or inf.
+
+    @classmethod
+    def at(cls, radius: Scalar, log_stride: Real) -> "Ray":
+        return cls(radius, jnp.float32(log_stride), jnp.float32(0), jnp.float32(jnp.inf))
+
+    def after(self, is_adversarial: Flag, longest: float) -> "Ray":
+        clean = jnp.where(is_adversarial, self.clean, self.radius)
+        adversarial = jnp.where(is_adversarial, self.radius, self.adversarial)
+        onwards = self.radius * jnp.exp(jnp.where(is_adversarial, -1.0, 1.0) * self.log_stride)
+        has_crossed = (clean > 0) & (adversarial < jnp.inf)
+        radius = jnp.where(has_crossed, (clean + adversarial) / 2, jnp.minimum(onwards, longest))
+        return Ray(radius, jnp.minimum(2 * self.log_stride, 1), clean, adversarial)
 
 
 class Search(NamedTuple):
     phase: Count
     answered: Count  # In this phase.
     direction: Image  # Of the perturbation, at length 1.
-    radius: Scalar  # At which half of the probes are adversarial.
-    test_share: Scalar  # The radius of the next test, as a share of that.
+    ray: Ray
     best_radius: Scalar
+    caution: Scalar  # On a random model, the factor on the radius that makes a result hold.
     round_key: Key
     votes: Bool[Array, " probes"]
     signed_sum: Image  # Of this round's probes.
     rounds: Count
+    probe_shift: Scalar  # The factor on the radius at which half of the probes are adversarial.
     least_deviation: Scalar  # Of a probe's values.
 
 
@@ -47,51 +69,55 @@ class Search(NamedTuple):
 class BoundaryVote(Attack[Search]):
     """Turns the perturbation towards the probes that were adversarial, and away from the rest.
 
-    Probes are long enough to straddle the boundary without a bisection, and the share of
-    them that is adversarial corrects the radius. No decision rests on one answer, so this
-    also works when the model is random, rounds its input, or runs in half precision.
+    Its probes are far longer than `CGBA`'s. So a few queries find the boundary well enough,
+    and it also works on a model that is random, rounds its input or runs in half precision.
 
     Attributes:
-        angle: A round turns the perturbation by this over the square root of its number.
+        angle: A round turns the perturbation by about this over the square root of its number.
         probe_share: The length of a probe, as a share of the perturbation's.
         probes: How many a round has.
     """
 
-    angle: Real = 1.0
-    probe_share: Real = 0.5
-    lag: Real = 1.0
-    gain: Real = 1.0
-    expect: Real = 0.5
+    angle: Real = 1.1
+    probe_share: Real = 0.15
+    probes: int = 30
+    lag: Real = 2.0
+    tol: Real = 0.4
+    power: Real = 0.5
     flips: Real = 0.25
-    probes: int = static(20)
+    shift: Real = 0.5
 
     norm = "l2"
     needs_scores = False
     survives_rounding = True
 
     def init(self, task: Task) -> Search:
-        # A probe outlasts rounding to 8 bits if it moves its pixels by about one level.
-        least = 0.01 if task.is_random else 0.6 / 255 * task.quantize
-        offset = task.origin - task.source
+        offset, one = task.origin - task.source, jnp.float32(1)
         return Search(
-            phase=jnp.int32(Phase.NOISE if task.start is None else Phase.BISECT),
+            phase=jnp.int32(Phase.NOISE if task.start is None else Phase.SEARCH),
             answered=jnp.int32(0),
             direction=unit(offset),
-            radius=length(offset),
-            test_share=jnp.float32(0.5),
+            ray=_towards_the_source(offset),
             best_radius=jnp.float32(jnp.inf),
+            caution=one,
             round_key=task.key,
             votes=jnp.zeros(self.probes, bool),
             signed_sum=jnp.zeros_like(task.source),
             rounds=jnp.int32(0),
-            least_deviation=jnp.float32(least),
+            probe_shift=one,
+            least_deviation=jnp.float32(0.01 if task.is_random else task.quantize * _ONE_LEVEL),
         )
 
     def resume(self, search: Search, task: Task, image: Image, answer: Flag) -> Search:
         offset = image - task.source
-        moved = search._replace(direction=unit(offset), radius=length(offset))
-        moved = moved._replace(best_radius=moved.radius, signed_sum=jnp.zeros_like(offset))
-        return _entering(Phase.VOTE, moved._replace(test_share=jnp.float32(1), round_key=task.key))
+        return _entering(Phase.VOTE, search)._replace(
+            direction=unit(offset),
+            ray=Ray.at(length(offset), 0),
+            best_radius=length(offset),
+            round_key=task.key,
+            signed_sum=jnp.zeros_like(offset),
+            rounds=jnp.maximum(search.rounds, 1),
+        )
 
     def round_size(self, shape: tuple[int, ...]) -> None:
         return None
@@ -105,103 +131,85 @@ class BoundaryVote(Attack[Search]):
     def is_candidate(self, search: Search) -> Flag:
         return (search.phase == Phase.CONFIRM) | (search.phase == Phase.NOISE)
 
-    def _deviation(self, search: Search, task: Task) -> Scalar:
-        values = jnp.float32(task.source.size) * task.changeable_share
-        usual = self.probe_share * search.radius * jax.lax.rsqrt(values)
-        return jnp.maximum(usual, search.least_deviation)
+    def _probe_share(self, search: Search, task: Task) -> Scalar:
+        shortest = search.least_deviation * _root_of_size(task)
+        return jnp.maximum(self.probe_share, shortest / jnp.maximum(search.ray.radius, 1e-12))
+
+    def _blur(self, search: Search, task: Task) -> Scalar:
+        """Returns the share of the radius that moves the margin about as much as a probe does.
+
+        After n votes, the perturbation's squared cosine with the gradient is some n / 10 D.
+        """
+        votes = (self.probes * (search.rounds + 1)).astype(jnp.float32)
+        return jnp.minimum(self._probe_share(search, task) * jax.lax.rsqrt(votes / 10), 0.3)
+
+    def _result_radius(self, search: Search, task: Task) -> Scalar:
+        return search.caution * task.clear_of_boundary(search.ray.adversarial)
 
     def ask(self, search: Search, task: Task) -> Image:
-        voting, seeking = search.phase == Phase.VOTE, search.phase == Phase.NOISE
-        index = search.answered % (self.probes - _ECHOES * task.is_random)
-        key = jax.random.fold_in(search.round_key, jnp.where(voting, index, search.answered))
-        # Larger images hold most of their gradient in the lowest frequencies.
+        seeking, voting = search.phase == Phase.NOISE, search.phase == Phase.VOTE
+        index = jnp.where(voting, search.answered % (self.probes - _ECHOES * task.is_random), search.answered)
+        # Large images hold most of their gradient in the lowest frequencies.
         reduction = max(1, min(task.source.shape[:2]) // 56)
+        key = jax.random.fold_in(search.round_key, index)
         noise = reduction * dct.low_frequency_noise(key, task.source.shape, reduction)
-        growing = _FIRST_NOISE * _NOISE_GROWTH ** jnp.minimum(search.answered, 10).astype(
-            jnp.float32
+        growing = _FIRST_NOISE * _NOISE_GROWTH ** jnp.minimum(index, 10).astype(jnp.float32)
+        probing = self._probe_share(search, task) * search.ray.radius / _root_of_size(task)
+        radius = jnp.select(
+            [seeking, voting, search.phase == Phase.CONFIRM],
+            [0.0, search.probe_shift * search.ray.radius, self._result_radius(search, task)],
+            search.ray.radius,
         )
-        deviation = jnp.select([voting, seeking], [self._deviation(search, task), growing], 0)
-
-        tested = search.test_share * search.radius
-        radius = jnp.where(search.phase == Phase.CONFIRM, task.clear_of_boundary(tested), tested)
-        radius = jnp.select([voting, seeking], [search.radius, jnp.float32(0)], radius)
+        deviation = jnp.select([seeking, voting], [growing, probing], 0.0)
         return task.source + radius * search.direction + deviation * noise
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
-        counted = search._replace(answered=search.answered + 1)
-        offset = query - task.source
-        found = search._replace(direction=unit(offset), radius=length(offset))
-        options = {
-            Phase.NOISE: select(answer, _entering(Phase.BISECT, found), counted),
-            Phase.BISECT: self._after_bisection(counted, answer),
-            Phase.TEST: self._after_test(search, task, answer),
-            Phase.CONFIRM: self._after_test(search, task, answer),
-        }
-        probe = offset - search.radius * search.direction
-        after = counted._replace(
+        phase, offset = search.phase, query - task.source
+        probe = offset - search.probe_shift * search.ray.radius * search.direction
+        sign = jnp.where(phase == Phase.VOTE, jnp.where(answer, 1.0, -1.0), 0.0)
+        search = search._replace(
+            answered=search.answered + 1,
             votes=search.votes.at[search.answered].set(answer),
-            signed_sum=search.signed_sum
-            + jnp.where(answer & (search.phase == Phase.VOTE), probe, 0)
-            - jnp.where(~answer & (search.phase == Phase.VOTE), probe, 0),
+            signed_sum=search.signed_sum + sign * probe,
         )
-        for phase, option in options.items():
-            after = select(
-                search.phase == phase, option._replace(signed_sum=after.signed_sum), after
-            )
-        ended = (after.phase == Phase.VOTE) & (after.answered == self.probes)
-        return when(ended, self._end_round, after, task)
-
-    def _after_bisection(self, search: Search, adversarial: Flag) -> Search:
-        stride = jnp.exp2(-1 - search.answered.astype(jnp.float32))
-        middle = search.test_share + jnp.where(adversarial, -stride, stride)
-        arrived = search._replace(
-            radius=(middle + stride) * search.radius, test_share=jnp.float32(1)
+        found = search._replace(direction=unit(offset), ray=_towards_the_source(offset))
+        search = select((phase == Phase.NOISE) & answer, _entering(Phase.SEARCH, found), search)
+        search = select(phase == Phase.SEARCH, self._after_search(search, task, answer), search)
+        confirmed = _entering(Phase.VOTE, search)._replace(
+            best_radius=jnp.where(answer, length(offset), search.best_radius),
+            caution=search.caution * (jnp.where(answer, 0.97, 1.05) if task.is_random else 1),
         )
-        going_on = search._replace(test_share=middle)
-        return select(search.answered == _BISECTIONS, _entering(Phase.CONFIRM, arrived), going_on)
+        search = select(phase == Phase.CONFIRM, confirmed, search)
+        ended = (phase == Phase.VOTE) & (search.answered == self.probes)
+        return when(ended, self._end_round, search, task)
 
-    def _after_test(self, search: Search, task: Task, adversarial: Flag) -> Search:
-        tested, confirming = search.test_share * search.radius, search.phase == Phase.CONFIRM
-        stride = self._radial_scale(search, task) / 2
-        voting = search._replace(
-            test_share=search.test_share * jnp.exp(jnp.where(adversarial, -stride, stride)),
-            best_radius=jnp.where(confirming & adversarial, tested, search.best_radius),
-            round_key=task.key,
-        )
-        confirms = adversarial & ~confirming & (tested < search.best_radius)
-        return select(confirms, _entering(Phase.CONFIRM, search), _entering(Phase.VOTE, voting))
-
-    def _radial_scale(self, search: Search, task: Task) -> Scalar:
-        """Returns the share of the radius that moves the margin as much as a probe does.
-
-        After n votes the perturbation's squared cosine with the gradient is about 0.4 n / D.
-        """
-        values = jnp.float32(task.source.size) * task.changeable_share
-        probe_share = self._deviation(search, task) * jnp.sqrt(values) / search.radius
-        votes = (self.probes * (search.rounds + 1)).astype(jnp.float32)
-        return jnp.minimum(self.gain * probe_share * jax.lax.rsqrt(0.4 * votes), 0.15)
+    def _after_search(self, search: Search, task: Task, answer: Flag) -> Search:
+        search = search._replace(ray=search.ray.after(answer, math.sqrt(task.source.size)))
+        tolerance = self.tol * self._blur(search, task)
+        tolerance = jnp.where(search.rounds == 0, _FIRST_TOLERANCE, tolerance)
+        is_found = search.ray.clean > (1 - tolerance) * search.ray.adversarial
+        is_better = self._result_radius(search, task) < search.best_radius
+        after = _entering(jnp.where(is_better, Phase.CONFIRM, Phase.VOTE), search)
+        ended = is_found | (search.answered >= _MOST_SEARCH_QUERIES)
+        return select(ended, after._replace(round_key=task.key), search)
 
     def _end_round(self, search: Search, task: Task) -> Search:
-        share = jnp.mean(search.votes, dtype=jnp.float32)
+        share, blur = jnp.mean(search.votes, dtype=jnp.float32), self._blur(search, task)
         # Votes that all agree say nothing about the direction.
         information = 4 * share * (1 - share)
-        angle = (
-            self.angle * information * jax.lax.rsqrt(search.rounds.astype(jnp.float32) + self.lag)
-        )
-        excess = jax.scipy.special.ndtri(jnp.clip(share, 0.02, 0.98))
-        # In a flat boundary's terms, a turn along the gradient gains what it adds in length.
-        shrinkage = jnp.exp(-excess * self._radial_scale(search, task) - self.expect * angle**2 / 2)
+        angle = self.angle * information * (search.rounds.astype(jnp.float32) + self.lag) ** -self.power
         least = search.least_deviation
         if task.is_random:
             flips = jnp.mean(search.votes[:_ECHOES] != search.votes[-_ECHOES:], dtype=jnp.float32)
-            least = jnp.clip(
-                least * jnp.exp(0.4 * (flips - self.flips * information)), 0.6 / 255, 0.1
-            )
-        return _entering(Phase.TEST, search)._replace(
+            least *= jnp.exp(0.4 * (flips - self.flips * information))
+            least = jnp.clip(least, _ONE_LEVEL, 0.1)
+        probe_shift = search.probe_shift * jnp.exp(self.shift * blur * (1 - 2 * share))
+        return _entering(Phase.SEARCH, search)._replace(
             direction=unit(search.direction + angle * unit(search.signed_sum)),
-            radius=jnp.minimum(shrinkage * search.radius, math.sqrt(task.source.size)),
+            ray=Ray.at(search.ray.radius * jax.lax.rsqrt(1 + angle**2), blur),
             signed_sum=jnp.zeros_like(search.signed_sum),
             rounds=search.rounds + 1,
+            probe_shift=jnp.clip(probe_shift, 0.2, 2),
             least_deviation=least,
         )
 
@@ -210,5 +218,16 @@ class BoundaryVote(Attack[Search]):
         return first_status((gave_up, Status.NO_START_FOUND))
 
 
-def _entering(phase: Phase, search: Search) -> Search:
+def _entering(phase: Phase | Count, search: Search) -> Search:
     return search._replace(phase=jnp.int32(phase), answered=jnp.int32(0))
+
+
+def _towards_the_source(offset: Image) -> Ray:
+    """Returns the search from an adversarial image, with the source as its clean end."""
+    radius = length(offset)
+    return Ray.at(radius / 2, math.log(2))._replace(adversarial=radius)
+
+
+def _root_of_size(task: Task) -> Scalar:
+    """Returns the length of noise with deviation 1."""
+    return jnp.sqrt(jnp.float32(task.source.size) * task.changeable_share)

@@ -1,7 +1,6 @@
 """One search from scores and one from labels, which share a budget and a best image."""
 
 import abc
-import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -20,7 +19,8 @@ SCORES, LABELS = 0, 1
 # share of the largest margin seen.
 _LARGEST_JUMP = 0.03
 _TURN_SHARE = 0.15  # Of the queries so far.
-_FASTEST_PACE = 2.0
+_FASTEST_PACE, _APPROACHING_PACE = 2.0, 0.6
+_LEAD = 0.9  # A member is behind if the best distance is below this share of its own.
 _LEAST_APPROACH = 0.02
 
 
@@ -39,7 +39,7 @@ class Turn(NamedTuple):
     member: Count
     began: Count
     ends: Count
-    first_distance: Scalar  # The member's own, when the turn began.
+    first_distance: Scalar  # The best when the turn began.
     first_approach: Scalar
     resumes: Flag  # Whether the next query is the best image, to which the member then moves.
 
@@ -88,7 +88,7 @@ class Portfolio(Attack[Search]):
         opening_queries: The label member goes first for about so many, to bisect to the
             boundary. Scores that jump there are never used. With 0, scores go first.
         shortest_turn: The fewest queries in a turn.
-        label_pace: The pace that is expected of the label member before its first turn.
+        first_pace: The pace that is expected of each member before its first turn.
         forgiveness: How much the pace of each waiting member rises while the queries grow
             by a factor of e, so that it is tried again.
     """
@@ -99,17 +99,18 @@ class Portfolio(Attack[Search]):
 
     opening_queries: ClassVar[int] = 0
     shortest_turn: ClassVar[int] = 36
-    label_pace: ClassVar[float] = 0.3
-    forgiveness: ClassVar[tuple[float, float]] = (0.5, 0.03)
+    first_pace: ClassVar[float] = 0.3
+    forgiveness: ClassVar[tuple[float, float]] = (0.3, 0.03)
 
     @abc.abstractmethod
     def members(self) -> tuple[Attack, Attack]:
         """Returns the attack that hears scores, and the one that hears labels."""
 
-    def approach(self, search: Any) -> Scalar:
+    def approach(self, search: Any, best: Scalar) -> Scalar:
         """Says how far the score member has come towards a success: 0 at the source, 1 there.
 
         While this rises, it keeps the turn without any success. Afterwards it must be 0.
+        `best` is the best distance of both members.
         """
         return jnp.float32(0)
 
@@ -133,7 +134,7 @@ class Portfolio(Attack[Search]):
         from_scores, from_labels = self.members()
         return Search(
             searches=(from_scores.init(task), from_labels.init(task)),
-            records=Record(jnp.full(2, infinity), jnp.float32([_FASTEST_PACE, self.label_pace])),
+            records=Record(jnp.full(2, infinity), jnp.full(2, self.first_pace, jnp.float32)),
             best=task.origin,
             turn=Turn(member, jnp.int32(0), jnp.int32(began + opening), infinity, zero, zero > 0),
             margins=Margins(-infinity, infinity, zero),
@@ -206,9 +207,10 @@ class Portfolio(Attack[Search]):
         moving = [turn.resumes & (turn.member == member) for member in (SCORES, LABELS)]
         search = self._each("resume", search, task, query, answer, only=moving)
         search = self._note(search, task, query, answer, turn.member, is_candidate)
+        approach = self.approach(search.searches[SCORES], jnp.min(search.records.distance))
         search = search._replace(
             turn=turn._replace(resumes=jnp.asarray(False)),
-            approach=jnp.maximum(search.approach, self.approach(search.searches[SCORES])),
+            approach=jnp.maximum(search.approach, approach),
             label_queries=search.label_queries + (turn.member == LABELS).astype(jnp.int32),
         )
         is_over = (task.queries + 1 >= turn.ends) | ~self._running(search)[turn.member]
@@ -236,45 +238,42 @@ class Portfolio(Attack[Search]):
         members = zip(self.members(), search.searches, strict=True)
         return jnp.stack([member.status(own) for member, own in members])
 
+    def _paces(self, search: Search, queries: Count) -> Array:
+        """Returns each member's pace, once the turn that ends at `queries` is taken in."""
+        turn, (distances, paces) = search.turn, search.records
+        growth = jnp.log(jnp.float32(queries) / jnp.float32(jnp.maximum(turn.began, 1)))
+        best = jnp.min(distances)
+        pace = jnp.where(best < turn.first_distance, jnp.log(turn.first_distance / best), 0) / growth
+        is_approaching = search.approach > turn.first_approach + _LEAST_APPROACH
+        pace = jnp.clip(pace, jnp.where(is_approaching, _APPROACHING_PACE, 0), _FASTEST_PACE)
+        forgiven = paces + growth * jnp.float32(self.forgiveness)
+        # One slow turn may be bad luck, so the earlier ones count for half.
+        return forgiven.at[turn.member].set((pace + paces[turn.member]) / 2)
+
     def _next_turn(self, search: Search, task: Task) -> Search:
-        turn, (distances, paces), queries = search.turn, search.records, task.queries + 1
+        turn, distances, queries = search.turn, search.records.distance, task.queries + 1
         is_opening = (turn.began == 0) & (turn.member == LABELS)
         # Noise hides a jump, and fakes one.
         jumps = is_opening & search.margins.jump & (not task.is_random)
         trusts_scores = search.trusts_scores & ~jumps
+        paces = jnp.where(is_opening, search.records.pace, self._paces(search, queries))
 
-        growth = jnp.log(
-            queries.astype(jnp.float32) / jnp.maximum(turn.began, 1).astype(jnp.float32)
-        )
-        fell = distances[turn.member] < turn.first_distance
-        pace = jnp.where(fell, jnp.log(turn.first_distance / distances[turn.member]) / growth, 0)
-        is_approaching = search.approach > turn.first_approach + _LEAST_APPROACH
-        pace = jnp.where(is_approaching, _FASTEST_PACE, jnp.minimum(pace, _FASTEST_PACE))
-        # One slow turn may be bad luck, so the last pace still counts, for at most as much again.
-        pace = (pace + jnp.minimum(paces[turn.member], 2 * pace + self.label_pace)) / 2
-        forgiven = paces + growth * jnp.float32(self.forgiveness)
-        paces = jnp.where(is_opening, paces, forgiven.at[turn.member].set(pace))
-
-        best = jnp.min(distances)
-        is_behind = best < math.exp(-0.1) * distances
+        best, running = jnp.min(distances), self._running(search)
         # The score member's first turn leaves from the source, which gets closer.
-        is_behind &= jnp.stack([~is_opening, jnp.asarray(True)])
+        is_behind = (best < _LEAD * distances) & jnp.stack([~is_opening, jnp.asarray(True)])
         has_lead = jnp.isfinite(best) | (not _lacks_start(task))
-        is_able = jnp.stack([trusts_scores, has_lead]) & (self._running(search) | is_behind)
+        is_able = jnp.stack([trusts_scores, has_lead]) & (running | is_behind)
         member = jnp.argmax(jnp.where(is_able, paces, -1)).astype(jnp.int32)
-        resumes = is_behind[member] & (member != turn.member) | (
-            is_behind[member] & ~self._running(search)[member]
-        )
-        distances = distances.at[member].min(jnp.where(resumes, best, jnp.inf))
-        share = (_TURN_SHARE * queries.astype(jnp.float32)).astype(jnp.int32)
-        first = int(task.start is not None)
-        ends = first + self._whole_rounds(
-            queries - first + jnp.maximum(share, self.shortest_turn), task
-        )
-        ends = jnp.where(jnp.any(is_able), ends, -1)
+        goes_on = (member == turn.member) & running[member]
+        resumes = is_behind[member] & ~goes_on
+
+        share = jnp.where(goes_on, _TURN_SHARE * jnp.float32(queries), 0).astype(jnp.int32)
+        skipped = int(task.start is not None)  # The start is no part of any round.
+        wanted = queries - skipped + jnp.maximum(share, self.shortest_turn)
+        ends = jnp.where(jnp.any(is_able), skipped + self._whole_rounds(wanted, task), -1)
         return search._replace(
-            records=Record(distances, paces),
-            turn=Turn(member, queries, ends, distances[member], search.approach, resumes),
+            records=Record(distances.at[member].min(jnp.where(resumes, best, jnp.inf)), paces),
+            turn=Turn(member, queries, ends, best, search.approach, resumes),
             trusts_scores=trusts_scores,
         )
 
