@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from gsbak_jax.adaptive import AdaptiveGSBAK, Search
 from gsbak_jax.voting import BoundaryVote
 from querax import Attack
 from querax.portfolio import Portfolio
-from querax.types import Scalar
+from querax.types import Count, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,4 +36,9 @@ class AutoL2(Portfolio):
         iterate = search.iterate
         # A walk that is already half as long as the best result will hardly beat it.
         is_promising = (search.knowledge.travelled > 0) & (2 * iterate.radius < best)
-        return jnp.where(iterate.walking & is_promising, 1 + iterate.objective, 0)
+        # Its arrival earns one more turn, in which to shrink the perturbation.
+        return jnp.where(iterate.walking, jnp.where(is_promising, 1 + iterate.objective, 0), 2)
+
+    def from_labels(self, opening_distance: Scalar, queries: Count) -> Scalar:
+        # Each vote adds about as much to the squared cosine with the gradient.
+        return opening_distance * jax.lax.rsqrt(1 + jnp.float32(queries) / 5)

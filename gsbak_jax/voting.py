@@ -17,8 +17,9 @@ from querax.types import Count, Flag, Image, Key, Real, Scalar
 
 _FIRST_NOISE, _NOISE_GROWTH, _MOST_NOISE_DRAWS = 0.02, 1.6, 500
 _FIRST_TOLERANCE = 2e-3  # Close enough to show whether scores jump at the boundary.
-_MOST_SEARCH_QUERIES = 16
+_MOST_SEARCH_QUERIES, _MOST_HALVINGS = 16, 3
 _ECHOES = 4  # On a random model, so many of a round's probes repeat its first ones.
+_WANTED_FLIPS = 0.25  # Probes grow until only this share of the repeats changes its vote.
 _ONE_LEVEL = 0.6 / 255  # A probe with this deviation outlasts rounding to 8 bits.
 
 
@@ -27,6 +28,7 @@ class Phase(enum.IntEnum):
     SEARCH = 1  # Looking for the boundary along the direction.
     CONFIRM = 2  # Testing a point a little beyond it, which is safe to report.
     VOTE = 3
+    TURN = 4  # Halving the turn of the direction, until it is adversarial at the old radius.
 
 
 class Ray(NamedTuple):
@@ -54,6 +56,7 @@ class Search(NamedTuple):
     phase: Count
     answered: Count  # In this phase.
     direction: Image  # Of the perturbation, at length 1.
+    old_direction: Image  # Before the last turn.
     ray: Ray
     best_radius: Scalar
     caution: Scalar  # On a random model, the factor on the radius that makes a result hold.
@@ -78,14 +81,9 @@ class BoundaryVote(Attack[Search]):
         probes: How many a round has.
     """
 
-    angle: Real = 1.1
+    angle: Real = 1.4
     probe_share: Real = 0.15
     probes: int = 30
-    lag: Real = 2.0
-    tol: Real = 0.4
-    power: Real = 0.5
-    flips: Real = 0.25
-    shift: Real = 0.5
 
     norm = "l2"
     needs_scores = False
@@ -97,6 +95,7 @@ class BoundaryVote(Attack[Search]):
             phase=jnp.int32(Phase.NOISE if task.start is None else Phase.SEARCH),
             answered=jnp.int32(0),
             direction=unit(offset),
+            old_direction=unit(offset),
             ray=_towards_the_source(offset),
             best_radius=jnp.float32(jnp.inf),
             caution=one,
@@ -148,7 +147,9 @@ class BoundaryVote(Attack[Search]):
 
     def ask(self, search: Search, task: Task) -> Image:
         seeking, voting = search.phase == Phase.NOISE, search.phase == Phase.VOTE
-        index = jnp.where(voting, search.answered % (self.probes - _ECHOES * task.is_random), search.answered)
+        index = jnp.where(
+            voting, search.answered % (self.probes - _ECHOES * task.is_random), search.answered
+        )
         # Large images hold most of their gradient in the lowest frequencies.
         reduction = max(1, min(task.source.shape[:2]) // 56)
         key = jax.random.fold_in(search.round_key, index)
@@ -175,6 +176,7 @@ class BoundaryVote(Attack[Search]):
         found = search._replace(direction=unit(offset), ray=_towards_the_source(offset))
         search = select((phase == Phase.NOISE) & answer, _entering(Phase.SEARCH, found), search)
         search = select(phase == Phase.SEARCH, self._after_search(search, task, answer), search)
+        search = select(phase == Phase.TURN, self._after_turn(search, task, answer), search)
         confirmed = _entering(Phase.VOTE, search)._replace(
             best_radius=jnp.where(answer, length(offset), search.best_radius),
             caution=search.caution * (jnp.where(answer, 0.97, 1.05) if task.is_random else 1),
@@ -183,9 +185,15 @@ class BoundaryVote(Attack[Search]):
         ended = (phase == Phase.VOTE) & (search.answered == self.probes)
         return when(ended, self._end_round, search, task)
 
+    def _after_turn(self, search: Search, task: Task, answer: Flag) -> Search:
+        ray = search.ray.after(answer, math.sqrt(task.source.size))
+        halved = search._replace(direction=unit(search.direction + search.old_direction))
+        ended = answer | (search.answered > _MOST_HALVINGS) | task.is_random
+        return select(ended, _entering(Phase.SEARCH, search._replace(ray=ray)), halved)
+
     def _after_search(self, search: Search, task: Task, answer: Flag) -> Search:
         search = search._replace(ray=search.ray.after(answer, math.sqrt(task.source.size)))
-        tolerance = self.tol * self._blur(search, task)
+        tolerance = 0.4 * self._blur(search, task)
         tolerance = jnp.where(search.rounds == 0, _FIRST_TOLERANCE, tolerance)
         is_found = search.ray.clean > (1 - tolerance) * search.ray.adversarial
         is_better = self._result_radius(search, task) < search.best_radius
@@ -197,16 +205,17 @@ class BoundaryVote(Attack[Search]):
         share, blur = jnp.mean(search.votes, dtype=jnp.float32), self._blur(search, task)
         # Votes that all agree say nothing about the direction.
         information = 4 * share * (1 - share)
-        angle = self.angle * information * (search.rounds.astype(jnp.float32) + self.lag) ** -self.power
+        angle = self.angle * information * jax.lax.rsqrt(jnp.float32(search.rounds + 2))
         least = search.least_deviation
         if task.is_random:
             flips = jnp.mean(search.votes[:_ECHOES] != search.votes[-_ECHOES:], dtype=jnp.float32)
-            least *= jnp.exp(0.4 * (flips - self.flips * information))
+            least *= jnp.exp(0.4 * (flips - _WANTED_FLIPS * information))
             least = jnp.clip(least, _ONE_LEVEL, 0.1)
-        probe_shift = search.probe_shift * jnp.exp(self.shift * blur * (1 - 2 * share))
-        return _entering(Phase.SEARCH, search)._replace(
+        probe_shift = search.probe_shift * jnp.exp(blur * (0.5 - share))
+        return _entering(Phase.TURN, search)._replace(
+            old_direction=search.direction,
             direction=unit(search.direction + angle * unit(search.signed_sum)),
-            ray=Ray.at(search.ray.radius * jax.lax.rsqrt(1 + angle**2), blur),
+            ray=Ray.at((1 + 1.5 * blur) * search.ray.radius, blur + jnp.log1p(angle**2) / 2),
             signed_sum=jnp.zeros_like(search.signed_sum),
             rounds=search.rounds + 1,
             probe_shift=jnp.clip(probe_shift, 0.2, 2),

@@ -19,8 +19,9 @@ SCORES, LABELS = 0, 1
 # share of the largest margin seen.
 _LARGEST_JUMP = 0.03
 _TURN_SHARE = 0.15  # Of the queries so far.
-_FASTEST_PACE, _APPROACHING_PACE = 2.0, 0.6
+_FASTEST_PACE = 1.5
 _LEAD = 0.9  # A member is behind if the best distance is below this share of its own.
+_CLEAR_LEAD = 0.75
 _LEAST_APPROACH = 0.02
 
 
@@ -73,6 +74,7 @@ class Search(NamedTuple):
     turn: Turn
     margins: Margins
     approach: Scalar  # The highest so far.
+    opening_distance: Scalar
     trusts_scores: Flag
     label_queries: Count
 
@@ -87,7 +89,7 @@ class Portfolio(Attack[Search]):
     Attributes:
         opening_queries: The label member goes first for about so many, to bisect to the
             boundary. Scores that jump there are never used. With 0, scores go first.
-        shortest_turn: The fewest queries in a turn.
+        shortest_turns: The fewest queries in a turn of each member.
         first_pace: The pace that is expected of each member before its first turn.
         forgiveness: How much the pace of each waiting member rises while the queries grow
             by a factor of e, so that it is tried again.
@@ -98,9 +100,9 @@ class Portfolio(Attack[Search]):
     survives_rounding = True
 
     opening_queries: ClassVar[int] = 0
-    shortest_turn: ClassVar[int] = 36
-    first_pace: ClassVar[float] = 0.3
-    forgiveness: ClassVar[tuple[float, float]] = (0.3, 0.03)
+    shortest_turns: ClassVar[tuple[int, int]] = (36, 72)
+    first_pace: ClassVar[float] = 0.7
+    forgiveness: ClassVar[tuple[float, float]] = (0.15, 0.03)
 
     @abc.abstractmethod
     def members(self) -> tuple[Attack, Attack]:
@@ -109,9 +111,13 @@ class Portfolio(Attack[Search]):
     def approach(self, search: Any, best: Scalar) -> Scalar:
         """Says how far the score member has come towards a success: 0 at the source, 1 there.
 
-        While this rises, it keeps the turn without any success. Afterwards it must be 0.
+        While this rises, it keeps the turn without improving on the best distance.
         `best` is the best distance of both members.
         """
+        return jnp.float32(0)
+
+    def from_labels(self, opening_distance: Scalar, queries: Count) -> Scalar:
+        """Guesses where labels alone would be by now. Scores well below that keep the turn."""
         return jnp.float32(0)
 
     @property
@@ -129,7 +135,9 @@ class Portfolio(Attack[Search]):
     def init(self, task: Task) -> Search:
         zero, infinity = jnp.float32(0), jnp.float32(jnp.inf)
         opens = self.opening_queries > 0 and not _lacks_start(task)
-        opening = self._whole_rounds(self.opening_queries if opens else self.shortest_turn, task)
+        opening = self._whole_rounds(
+            self.opening_queries if opens else self.shortest_turns[SCORES], task
+        )
         member, began = jnp.int32(LABELS if opens else SCORES), 1 + (task.start is not None)
         from_scores, from_labels = self.members()
         return Search(
@@ -139,6 +147,7 @@ class Portfolio(Attack[Search]):
             turn=Turn(member, jnp.int32(0), jnp.int32(began + opening), infinity, zero, zero > 0),
             margins=Margins(-infinity, infinity, zero),
             approach=zero,
+            opening_distance=zero,
             trusts_scores=jnp.asarray(True),
             label_queries=jnp.int32(0),
         )
@@ -238,17 +247,22 @@ class Portfolio(Attack[Search]):
         members = zip(self.members(), search.searches, strict=True)
         return jnp.stack([member.status(own) for member, own in members])
 
-    def _paces(self, search: Search, queries: Count) -> Array:
-        """Returns each member's pace, once the turn that ends at `queries` is taken in."""
+    def _paces(self, search: Search, queries: Count) -> tuple[Array, Flag]:
+        """Takes in the turn that ends at `queries`. Also says whether scores earned the next."""
         turn, (distances, paces) = search.turn, search.records
         growth = jnp.log(jnp.float32(queries) / jnp.float32(jnp.maximum(turn.began, 1)))
         best = jnp.min(distances)
-        pace = jnp.where(best < turn.first_distance, jnp.log(turn.first_distance / best), 0) / growth
-        is_approaching = search.approach > turn.first_approach + _LEAST_APPROACH
-        pace = jnp.clip(pace, jnp.where(is_approaching, _APPROACHING_PACE, 0), _FASTEST_PACE)
+        fall = jnp.where(best < turn.first_distance, jnp.log(turn.first_distance / best), 0)
+        pace = jnp.minimum(fall / growth, _FASTEST_PACE)
+        rival = jnp.minimum(self.from_labels(search.opening_distance, queries), distances[LABELS])
+        is_promising = (turn.member == SCORES) & (
+            (search.approach > turn.first_approach + _LEAST_APPROACH)
+            | (distances[SCORES] < _CLEAR_LEAD * rival)
+            | (pace > paces[LABELS])
+        )
         forgiven = paces + growth * jnp.float32(self.forgiveness)
         # One slow turn may be bad luck, so the earlier ones count for half.
-        return forgiven.at[turn.member].set((pace + paces[turn.member]) / 2)
+        return forgiven.at[turn.member].set((pace + paces[turn.member]) / 2), is_promising
 
     def _next_turn(self, search: Search, task: Task) -> Search:
         turn, distances, queries = search.turn, search.records.distance, task.queries + 1
@@ -256,24 +270,27 @@ class Portfolio(Attack[Search]):
         # Noise hides a jump, and fakes one.
         jumps = is_opening & search.margins.jump & (not task.is_random)
         trusts_scores = search.trusts_scores & ~jumps
-        paces = jnp.where(is_opening, search.records.pace, self._paces(search, queries))
+        paces, is_promising = self._paces(search, queries)
+        paces = jnp.where(is_opening, search.records.pace, paces)
+        claims = paces.at[SCORES].max(jnp.where(is_promising, jnp.inf, 0))
 
         best, running = jnp.min(distances), self._running(search)
         # The score member's first turn leaves from the source, which gets closer.
         is_behind = (best < _LEAD * distances) & jnp.stack([~is_opening, jnp.asarray(True)])
         has_lead = jnp.isfinite(best) | (not _lacks_start(task))
         is_able = jnp.stack([trusts_scores, has_lead]) & (running | is_behind)
-        member = jnp.argmax(jnp.where(is_able, paces, -1)).astype(jnp.int32)
+        member = jnp.argmax(jnp.where(is_able, claims, -1)).astype(jnp.int32)
         goes_on = (member == turn.member) & running[member]
         resumes = is_behind[member] & ~goes_on
 
         share = jnp.where(goes_on, _TURN_SHARE * jnp.float32(queries), 0).astype(jnp.int32)
         skipped = int(task.start is not None)  # The start is no part of any round.
-        wanted = queries - skipped + jnp.maximum(share, self.shortest_turn)
+        wanted = queries - skipped + jnp.maximum(share, jnp.int32(self.shortest_turns)[member])
         ends = jnp.where(jnp.any(is_able), skipped + self._whole_rounds(wanted, task), -1)
         return search._replace(
             records=Record(distances.at[member].min(jnp.where(resumes, best, jnp.inf)), paces),
             turn=Turn(member, queries, ends, best, search.approach, resumes),
+            opening_distance=jnp.where(is_opening, best, search.opening_distance),
             trusts_scores=trusts_scores,
         )
 
