@@ -1,15 +1,16 @@
 """The L2 attack to use when nothing is known about the model."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
 
+from gsbak_jax import voting
 from gsbak_jax.adaptive import AdaptiveGSBAK, Search
-from gsbak_jax.voting import BoundaryVote
-from querax import Attack
+from querax import Attack, Task
 from querax.portfolio import Portfolio
-from querax.types import Count, Scalar
+from querax.types import Flag, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class AutoL2(Portfolio):
     opening_queries = 20
 
     def members(self) -> tuple[Attack, Attack]:
-        return AdaptiveGSBAK(), BoundaryVote()
+        return AdaptiveGSBAK(), voting.BoundaryVote()
 
     def approach(self, search: Search, best: Scalar) -> Scalar:
         iterate = search.iterate
@@ -39,6 +40,11 @@ class AutoL2(Portfolio):
         # Its arrival earns one more turn, in which to shrink the perturbation.
         return jnp.where(iterate.walking, jnp.where(is_promising, 1 + iterate.objective, 0), 2)
 
-    def from_labels(self, opening_distance: Scalar, queries: Count) -> Scalar:
+    def has_bisected(self, search: voting.Search) -> Flag:
+        return search.phase > voting.Phase.SEARCH
+
+    def from_labels(self, opening_distance: Scalar, task: Task) -> Scalar:
+        # If the opening found nothing, labels would begin from about pure noise.
+        first = jnp.minimum(opening_distance, math.sqrt(task.source.size) / 3)
         # Each vote adds about as much to the squared cosine with the gradient.
-        return opening_distance * jax.lax.rsqrt(1 + jnp.float32(queries) / 5)
+        return first * jax.lax.rsqrt(1 + jnp.float32(task.queries) / 5)

@@ -300,7 +300,7 @@ def _status(
         ((opening.at_source | at_start) & ~verdict.valid, Status.INVALID_SCORES),
         (already & is_heard, Status.ALREADY_ADVERSARIAL),
         (at_start & ~verdict.adversarial, Status.START_NOT_ADVERSARIAL),
-        (state.distance <= state.stop_at, Status.CLOSE_ENOUGH),
+        (state.found & (state.distance <= state.stop_at), Status.CLOSE_ENOUGH),
         (has_begun & (attack_status != Status.RUNNING), attack_status),
         (task.queries >= task.budget, Status.BUDGET_SPENT),
     )

@@ -116,7 +116,11 @@ class Portfolio(Attack[Search]):
         """
         return jnp.float32(0)
 
-    def from_labels(self, opening_distance: Scalar, queries: Count) -> Scalar:
+    def has_bisected(self, search: Any) -> Flag | bool:
+        """Says whether the label member has queried close to the boundary, on both its sides."""
+        return False
+
+    def from_labels(self, opening_distance: Scalar, task: Task) -> Scalar:
         """Guesses where labels alone would be by now. Scores well below that keep the turn."""
         return jnp.float32(0)
 
@@ -247,14 +251,14 @@ class Portfolio(Attack[Search]):
         members = zip(self.members(), search.searches, strict=True)
         return jnp.stack([member.status(own) for member, own in members])
 
-    def _paces(self, search: Search, queries: Count) -> tuple[Array, Flag]:
-        """Takes in the turn that ends at `queries`. Also says whether scores earned the next."""
+    def _paces(self, search: Search, task: Task) -> tuple[Array, Flag]:
+        """Takes in the turn that ends now. Also says whether scores earned the next."""
         turn, (distances, paces) = search.turn, search.records
-        growth = jnp.log(jnp.float32(queries) / jnp.float32(jnp.maximum(turn.began, 1)))
+        growth = jnp.log(jnp.float32(task.queries + 1) / jnp.float32(jnp.maximum(turn.began, 1)))
         best = jnp.min(distances)
         fall = jnp.where(best < turn.first_distance, jnp.log(turn.first_distance / best), 0)
         pace = jnp.minimum(fall / growth, _FASTEST_PACE)
-        rival = jnp.minimum(self.from_labels(search.opening_distance, queries), distances[LABELS])
+        rival = jnp.minimum(self.from_labels(search.opening_distance, task), distances[LABELS])
         is_promising = (turn.member == SCORES) & (
             (search.approach > turn.first_approach + _LEAST_APPROACH)
             | (distances[SCORES] < _CLEAR_LEAD * rival)
@@ -269,8 +273,9 @@ class Portfolio(Attack[Search]):
         is_opening = (turn.began == 0) & (turn.member == LABELS)
         # Noise hides a jump, and fakes one.
         jumps = is_opening & search.margins.jump & (not task.is_random)
+        jumps &= self.has_bisected(search.searches[LABELS])
         trusts_scores = search.trusts_scores & ~jumps
-        paces, is_promising = self._paces(search, queries)
+        paces, is_promising = self._paces(search, task)
         paces = jnp.where(is_opening, search.records.pace, paces)
         claims = paces.at[SCORES].max(jnp.where(is_promising, jnp.inf, 0))
 
