@@ -164,6 +164,8 @@ def _request(values: flags.FlagValues, shard_count: int) -> Request:
         "channels": int(values.channels),
         "class_names": list(classes.names),
         "shard_count": shard_count,
+        "stop_at": None,
+        "mask": None,
     }
     plain = [field.name for field in dataclasses.fields(Settings) if field.name not in parsed]
     settings = Settings(**parsed, **{name: getattr(values, name) for name in plain})

@@ -14,6 +14,15 @@ from querax_experiments.runs import format1
 FORMAT_VERSION = 2
 
 _LIBRARIES = ("querax", "jax", "jaxlib", "flax", "numpy", "pillow")
+# What these attacks heard in the runs that do not record it. All others heard scores.
+_EARLIER_ACCESS = {
+    "adaptive_sparseevo": "labels",
+    "cgba": "labels",
+    "l0_hsja": "labels",
+    "pgd0": "gradients",
+    "pointwise": "labels",
+    "sparseevo": "labels",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +50,8 @@ class Settings:
     sample: str = "all"
     target_choice: str = "image"
     targets_per_image: int = 1
+    stop_at: float | None = None
+    mask: str | None = None  # The hash of its file.
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -78,6 +89,16 @@ class Job:
     images: int = 0  # How many it attacks.
     clearance: float = 0.0  # The margin that a success needs, from the checks.
     check_queries: int = 0  # What the checks cost.
+    checked: bool = False  # False if the checks were skipped.
+    is_random: bool = False  # Whether the model answers equal calls differently.
+    blur: float = 0.0  # How far beyond the boundary a success must lie, if no margin shows.
+    access: str = "scores"  # What the attack heard: "labels", "scores" or "gradients".
+
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any]) -> "Job":
+        """Fills in what earlier runs did not record."""
+        access = _EARLIER_ACCESS.get(fields["attack"].partition(":")[0], "scores")
+        return cls(**{"access": access, "checked": fields["check_queries"] > 0, **fields})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +129,7 @@ class Manifest:
         elif version != FORMAT_VERSION:
             raise ValueError(f"it has format version {version}; upgrade querax to read it")
         content["settings"] = Settings(**content["settings"])
-        content["jobs"] = [Job(**job) for job in content["jobs"]]
+        content["jobs"] = [Job.from_stored(job) for job in content["jobs"]]
         content["sources"] = [Source(**source) for source in content["sources"]]
         return cls(**content)
 

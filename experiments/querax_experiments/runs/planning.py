@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import querax
 from querax import inputs, memory
+from querax.answers import Outputs
 from querax.checks import differ
 from querax.levels import LEVELS
 from querax_experiments import catalog
@@ -91,7 +92,7 @@ def begin(request: Request) -> Manifest:
     names, classes = len(settings.class_names), len(fingerprint)
     if model.outputs != "labels" and names not in (0, classes):
         raise ValueError(f"--class_names has {names} names, but the model has {classes} classes")
-    jobs = _sweep(settings, sources)
+    jobs = _sweep(settings, sources, model.outputs)
     largest_shard = math.ceil(max(job.images for job in jobs) / settings.shard_count)
     plan = Manifest(
         settings=settings,
@@ -140,7 +141,7 @@ def resume(request: Request, stored: Manifest, out: Path) -> Manifest:
     return plan if stored.settings.budget else _checked(request, plan)
 
 
-def _sweep(settings: Settings, sources: list[Source]) -> list[Job]:
+def _sweep(settings: Settings, sources: list[Source], outputs: Outputs) -> list[Job]:
     """Returns a job for each attack, goal and K."""
     jobs: dict[str, Job] = {}
     for text, goal, k in itertools.product(settings.attack, settings.goal, settings.k):
@@ -150,8 +151,16 @@ def _sweep(settings: Settings, sources: list[Source]) -> list[Job]:
         job = Job(name, text, catalog.settings_of(attack), attack.distance.name, goal, k)
         if not (cases := job_cases(job, settings, sources)):
             raise ValueError("every image already has one of the targets as its label")
-        jobs[name] = dataclasses.replace(job, images=len(cases))
+        jobs[name] = dataclasses.replace(job, images=len(cases), access=_access(attack, outputs))
     return list(jobs.values())
+
+
+def _access(attack: querax.Attack, outputs: Outputs) -> str:
+    """Returns what the attack hears of a model with these outputs."""
+    if attack.needs_gradient:
+        return "gradients"
+    hears_scores = attack.needs_scores or (attack.accepts_scores and outputs != "labels")
+    return "scores" if hears_scores else "labels"
 
 
 def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]:
@@ -206,6 +215,13 @@ def _checked(request: Request, plan: Manifest) -> Manifest:
             inputs.require_classes(_goal(job, cases), len(plan.fingerprint))
         checks = request.session(plan, job, cases[: plan.batch_size], check=request.check).checks
         jobs.append(
-            dataclasses.replace(job, clearance=checks.clearance, check_queries=checks.queries)
+            dataclasses.replace(
+                job,
+                clearance=checks.clearance,
+                check_queries=checks.queries,
+                checked=checks.queries > 0,
+                is_random=checks.is_random,
+                blur=checks.blur,
+            )
         )
     return dataclasses.replace(plan, jobs=jobs)

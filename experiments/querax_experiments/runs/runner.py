@@ -39,7 +39,8 @@ def finish(request: Request, plan: Manifest, groups: list[Group], seconds: float
     with bar, resuming.checkpointing(seconds) as pause:
         for job, cases, part in groups:
             bar.set_description(job.name)
-            checks, checkpoint = Checks(clearance=job.clearance), part.load_checkpoint()
+            checks = Checks(clearance=job.clearance, blur=job.blur, is_random=job.is_random)
+            checkpoint = part.load_checkpoint()
             session = request.session(
                 plan, job, cases, check=checks, checkpoint=checkpoint, keep_searches=True
             )
