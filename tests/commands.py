@@ -1,6 +1,7 @@
 """Runs the `querax` command on folders of small images."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -33,10 +34,11 @@ def write_images(folder, count=5, names=None, seed=0):
 
 
 def attack_command(images, out, *flags):
-    """Later flags override these. The host model spares each test a compilation of the loop."""
+    """Later flags override these. This model and this attack are the quickest to compile."""
     return [
         "attack",
         "--model=toys:host_model",
+        "--attack=adaptive_gsbak",
         "--image_size=8",
         f"--class_names={','.join(CLASS_NAMES)}",
         "--budget=200",
@@ -49,6 +51,12 @@ def attack_command(images, out, *flags):
 
 def attack(images, out, *flags):
     return cli.main(attack_command(images, out, *flags))
+
+
+def verify(run, *flags):
+    """Names the run's own model, which the command itself would not import."""
+    model = json.loads(Path(run, "run.json").read_text())["settings"]["model"]
+    return cli.main(["verify", str(run), f"--model={model}", *flags])
 
 
 def launch(arguments, **environment):
@@ -128,10 +136,6 @@ def model():
         return toys.logits(images) + float(os.environ.get("DRIFT", 0)) * np.arange(6)
 
     return toys.host(logits)
-
-
-def random_model():
-    return querax.HostModel(lambda x: toys.logits(x) + np.random.default_rng().normal(size=6))
 
 
 def probabilities_model():

@@ -16,9 +16,10 @@ def find(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def failing_as(message: str) -> Iterator[None]:
-    """Turns any exception into a `ValueError` that begins with `message`."""
+def failing_as(message: str, remedy: str = "") -> Iterator[None]:
+    """Turns any exception into a `ValueError` that begins with `message` and ends with `remedy`."""
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{message}: {type(error).__name__}: {error}") from error
+        cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ValueError(f"{message}: {cause}" + f"; {remedy}" * bool(remedy)) from error

@@ -153,7 +153,7 @@ def test_the_smallest_budgets_run_and_report(images, tmp_path, budget):
 def test_greyscale_and_non_square_inputs_work(images, tmp_path):
     assert attack(images, tmp_path / "run", "--channels=1", "--image_size=5x7", "--quantize") == 0
     assert "budget_spent" in set(read_run(tmp_path / "run").query("found == 'True'").status)
-    assert cli.main(["verify", str(tmp_path / "run")]) == 0
+    assert commands.verify(tmp_path / "run") == 0
     with np.load(next(tmp_path.glob("run/*/*/images.npz"))) as arrays:
         assert arrays["adversarial"].shape == (4, 5, 7, 1)
 
@@ -168,7 +168,7 @@ def test_the_models_own_top_k_can_be_the_source_set(images, tmp_path):
     for row in read_run(tmp_path / "run").itertuples():
         assert row.labels.split() == row.top_before.split()[:2]
         assert not set(row.labels.split()) & set(row.top_after.split()[:2])
-    assert cli.main(["verify", str(tmp_path / "run")]) == 0
+    assert commands.verify(tmp_path / "run") == 0
 
 
 @pytest.mark.parametrize(
@@ -184,16 +184,16 @@ def test_attacks_and_ablations_run_by_name(images, tmp_path, names):
     rows = read_run(run)
     assert len(rows) == 4 * len(names.split(","))
     assert set(rows.job[rows.found == "True"]) == set(rows.job)
-    needs_start = rows.job.str.match(r".*(sparseevo|cgba|pointwise|hsja|random)")
+    needs_start = rows.job.str.match(r".*(auto|sparseevo|cgba|pointwise|hsja|random)")
     assert ((rows.start != "") == needs_start).all()
-    assert cli.main(["verify", str(run)]) == cli.main(["report", str(run)]) == 0
+    assert commands.verify(run) == cli.main(["report", str(run)]) == 0
 
 
 def test_a_label_only_model_serves_a_sparse_attack(images, tmp_path):
     flags = "--model=commands:labels_model", "--attack=adaptive_sparseevo"
     assert attack(images, tmp_path / "run", *flags) == 0
     assert set(read_run(tmp_path / "run").found) == {"True"}
-    assert cli.main(["verify", str(tmp_path / "run")]) == 0
+    assert commands.verify(tmp_path / "run") == 0
 
 
 def test_the_weights_hash_follows_the_weights():
@@ -223,7 +223,9 @@ def test_the_weights_hash_follows_the_weights():
         ("--model=resnet19", "choose from"),
         ("--model=absent:model", "No module named"),
         ("--model=toys:absent", "absent"),
-        ("--model=commands:random_model", "random"),
+        ("--stop_at=-1", "--stop_at"),
+        ("--stop_at=inf", "--stop_at"),
+        ("--mask=absent.png", "absent.png"),
         ("--model=commands:probabilities_model", "outputs='probabilities'"),
         ("--model=commands:labels_model", "needs scores"),
         ("--images=/absent", "not a folder"),

@@ -56,10 +56,10 @@ def test_a_finished_run_ends_as_if_the_budget_had_been_given_at_first(attack, ru
     assert sum(rows) == 30 * IMAGES + 1 + IMAGES
     assert_same_run(runs / "60", run)
     assert json.loads((run / "run.json").read_text())["settings"]["budget"] == 60
-    assert cli.main(["verify", str(run)]) == 0
+    assert commands.verify(run) == 0
 
 
-def test_the_default_attack_continues_at_the_default_width(images, tmp_path):
+def test_a_score_attack_continues_at_the_default_width(images, tmp_path):
     flags = "--model=commands:model", "--limit=2", "--batch_size=16"
     assert commands.attack(images, tmp_path, *flags, "--budget=101") == 0
     before = read_run(tmp_path)
@@ -88,7 +88,7 @@ def test_without_its_searches_a_run_continues_from_its_results(attack, run):
     assert sum(rows) == 30 * IMAGES + 1 + IMAGES
     assert_continues(before, read_run(run), 60)
     assert (read_run(run).distance.astype(float) < before.distance.astype(float)).any()
-    assert cli.main(["verify", str(run)]) == 0
+    assert commands.verify(run) == 0
 
 
 def test_images_that_have_stopped_keep_no_search_and_cost_nothing_more(attack, tmp_path):

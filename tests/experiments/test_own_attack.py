@@ -75,7 +75,7 @@ def test_it_runs_with_its_settings_and_is_not_imported_for_reading(capsys):
     first, _ = json.loads(Path("run/run.json").read_text())["jobs"]
     assert first["attack_settings"] == {"scale": 0, "note": ["any", "JSON"]}
     forget_the_module()
-    assert cli.main(["report", "run"]) == cli.main(["verify", "run"]) == 0
+    assert cli.main(["report", "run"]) == commands.verify("run") == 0
     assert "4 of 4 successes hold" in capsys.readouterr().out
     assert "mine" not in sys.modules
 

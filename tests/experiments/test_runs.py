@@ -247,12 +247,12 @@ def test_only_pictures_that_stay_adversarial_are_written(images, tmp_path, quant
 
 
 def test_verify_passes_a_true_run_and_names_a_false_success(whole, tmp_path, capsys):
-    assert cli.main(["verify", str(whole)]) == 0
+    assert commands.verify(whole) == 0
     assert "7 of 7 successes hold" in capsys.readouterr().out
     copy = shutil.copytree(whole, tmp_path / "copy")
     file = next(copy.glob("*/*/images.npz"))
     arrays = dict(np.load(file))
     arrays["adversarial"][0] = arrays["source"][0] / 255
     np.savez(file, **arrays)
-    assert cli.main(["verify", str(copy)]) == 1
+    assert commands.verify(copy) == 1
     assert ".png: does not meet its goal" in capsys.readouterr().out

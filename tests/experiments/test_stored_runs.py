@@ -38,7 +38,7 @@ def test_a_stored_run_reports_resumes_and_continues(name, tmp_path, capsys):
     finished, checkpoint = read_run(run), read_checkpoint(run)
     (count,) = checkpoint.get("queries", checkpoint.get("state.task.queries"))
     history = np.column_stack([checkpoint["history.queries"], checkpoint["history.distance"]])
-    assert cli.main(["verify", str(run)]) == cli.main(["report", str(run), "--gallery=1"]) == 0
+    assert commands.verify(run) == cli.main(["report", str(run), "--gallery=1"]) == 0
     assert "1 of 1 successes hold" in capsys.readouterr().out
 
     with rows_sent() as rows:
@@ -54,7 +54,7 @@ def test_a_stored_run_reports_resumes_and_continues(name, tmp_path, capsys):
     assert sum(rows) == 2 * 100 + 3
     assert_continues(resumed, read_run(run), 300)
     assert json.loads((run / "run.json").read_text())["format_version"] == 2
-    assert cli.main(["verify", str(run)]) == 0
+    assert commands.verify(run) == 0
     assert "2 of 2 successes hold" in capsys.readouterr().out
 
 

@@ -7,6 +7,8 @@ or with a larger --budget to continue.
 import dataclasses
 import datetime
 import functools
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +20,17 @@ from querax_experiments.catalog import ATTACKS, parse_attack
 from querax_experiments.commands import usage
 from querax_experiments.data import datasets
 from querax_experiments.data.classes import Classes, read_class_names
+from querax_experiments.data.images import read_mask
 from querax_experiments.report import formats, outcomes, tables
-from querax_experiments.runs import runner
+from querax_experiments.runs import runner, shortfalls
 from querax_experiments.runs.classifier import load_classifier
-from querax_experiments.runs.manifest import Settings
+from querax_experiments.runs.manifest import Manifest, Settings
 from querax_experiments.runs.planning import Request, begin, resume
 from querax_experiments.runs.store import RunFolder
 
 _GOALS = ("untargeted", "targeted")
 _LARGEST = 2**31 - 1
+_DEFAULT_ATTACK, _EARLIER_DEFAULT_ATTACK = "auto_l2", "adaptive_gsbak"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -55,7 +59,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text("out", None, "The run folder.")
 
     names = ", ".join([*ATTACKS, "package.module:Class"])
-    listing("attack", "adaptive_gsbak", f"Any of {names}. Settings follow as :name=value.")
+    listing("attack", _DEFAULT_ATTACK, f"Any of {names}. Settings follow as :name=value.")
     listing("goal", None, "untargeted (the default), targeted, or both.")
     listing("k", None, "The K of each top-K goal. The default is 1.")
     listing("targets", None, "Target classes. The default is another image's top K.")
@@ -65,6 +69,9 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("budget", 5000, "The most queries for each image.", lower_bound=0)
     integer("seed", 0, "The seed of the sample, the targets and the attacks.", lower_bound=0)
     boolean("quantize", False, "Find 8-bit results, which survive being saved as PNG.")
+    about_stop = "End an image once a success is within this distance, in the attack's own unit."
+    flags.DEFINE_float("stop_at", None, about_stop, flag_values=values)
+    text("mask", None, "An image that is light where pixels may change, and dark elsewhere.")
 
     boolean("incremental", False, "Recompute only what a local change reaches, in a ResNet or VGG.")
     boolean("check", True, "Check the model before the run.")
@@ -80,10 +87,21 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     usage.require(values, arguments, "model", "images", "out")
     folder = RunFolder(Path(values.out))
     execute(values, folder, *find_shard(values))
-    if finished := outcomes.read_runs([folder]):
-        print(formats.to_text(tables.summary(finished)))
-    print(f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}")
-    return 0
+    plan = folder.plan()
+    stored = [(job, rows) for job in plan.jobs if len(rows := folder.rows(job))]
+    has_verdict = [shortfalls.evaluated(rows).any() for _, rows in stored]
+    if any(has_verdict):
+        print(formats.to_text(tables.summary(outcomes.read_runs([folder]))))
+    print(
+        f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}",
+        flush=True,
+    )
+    for file in plan.unanswered:
+        logging.warning("%s was not evaluated: the model gave it no usable answer", file)
+    for job, rows in stored:
+        for remark in (*shortfalls.unevaluated(rows), *shortfalls.unrepeatable(job, rows)):
+            logging.warning("%s: %s", job.name, remark)
+    return int(not all(has_verdict))
 
 
 def execute(values: flags.FlagValues, folder: RunFolder, shard: int, shard_count: int) -> None:
@@ -92,12 +110,23 @@ def execute(values: flags.FlagValues, folder: RunFolder, shard: int, shard_count
     with folder.writing(shard):
         with folder.planning():
             stored = folder.plan() if folder.exists else None
+            if stored and not values["attack"].present:
+                request = _with_default_of(stored, request, values.attack[1:])
             plan = resume(request, stored, folder.path) if stored else begin(request)
             groups = runner.unfinished_groups(plan, folder, shard)
             if groups or plan != stored:  # A finished run stays as it is, in any format.
                 folder.save_plan(plan)
         print(tables.describe_run(plan), flush=True)
         runner.finish(request, plan, groups, values.checkpoint_seconds)
+
+
+def _with_default_of(stored: Manifest, request: Request, added: list[str]) -> Request:
+    """Lets a command without --attack mean what it did when its run began."""
+    attacks = _distinct("attack", [_EARLIER_DEFAULT_ATTACK, *added])
+    if stored.settings.attack != attacks:
+        return request
+    settings = dataclasses.replace(request.settings, attack=attacks)
+    return dataclasses.replace(request, settings=settings)
 
 
 def find_shard(values: flags.FlagValues) -> tuple[int, int]:
@@ -141,6 +170,8 @@ def sweep(values: flags.FlagValues) -> tuple[list[str], list[str], list[int]]:
         )
     if values.sample == "balanced" and values.limit is None:
         raise flags.Error("--sample=balanced needs --limit")
+    if values.stop_at is not None and not 0 <= values.stop_at < math.inf:
+        raise flags.Error(f"--stop_at takes a distance from 0, not {values.stop_at}")
     return attacks, goals, ks
 
 
@@ -152,31 +183,32 @@ def _request(values: flags.FlagValues, shard_count: int) -> Request:
     classes = classifier.classes
     if values.class_names:
         classes = Classes(read_class_names(values.class_names))
-    if not (size := values.image_size or classifier.image_size):
+    if not (given_size := values.image_size or classifier.image_size):
         raise flags.Error("--image_size is required for your own model")
-    sides = _positive_integers("image_size", str(size).lower().split("x", 1))
+    sides = _positive_integers("image_size", str(given_size).lower().split("x", 1))
+    size = [sides[0], sides[-1]]
+    inputs.require_image_shape("--image_size", (*size, int(values.channels)))
+    mask = read_mask(Path(values.mask), size, values.resize) if values.mask else None
     parsed: dict[str, Any] = {
         "attack": attacks,
         "goal": goals,
         "k": ks,
         "targets": [classes.label(name) for name in values.targets or []],
-        "image_size": [sides[0], sides[-1]],
+        "image_size": size,
         "channels": int(values.channels),
         "class_names": list(classes.names),
         "shard_count": shard_count,
-        "stop_at": None,
-        "mask": None,
+        "mask": datasets.file_sha256(Path(values.mask)) if values.mask else None,
     }
     plain = [field.name for field in dataclasses.fields(Settings) if field.name not in parsed]
     settings = Settings(**parsed, **{name: getattr(values, name) for name in plain})
-    inputs.require_image_shape("--image_size", settings.image_shape)
     labels = datasets.listed_in(dataset.labels(classes, values.labels), values.image_list)
     if values.label_count:
         labels = {file: own for file, own in labels.items() if len(own) == values.label_count}
         if not labels:
             raise ValueError(f"no image has exactly {values.label_count} true labels")
     return Request(
-        settings, classifier, dataset, labels, values.batch_size, values.width, values.check
+        settings, classifier, dataset, labels, values.batch_size, values.width, values.check, mask
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, UInt8
 from PIL import Image, ImageOps
 
 Resize = Literal["squash", "crop"]
@@ -46,6 +46,17 @@ def read_image(
         box = (left, top, image.width - left, image.height - top)
     image = image.resize((width, height), Image.Resampling.BILINEAR, box)
     return np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(shape)
+
+
+def read_mask(path: Path, size: Sequence[int], resize: Resize) -> Bool[np.ndarray, "height width"]:
+    """Returns where a picture is lighter than middle grey, once it has this height and width."""
+    mask = read_image(path, (*size, 1), resize)[..., 0] >= 128
+    if not mask.any():
+        raise ValueError(
+            f"the mask {path} has no light pixel at {size[0]}x{size[1]}, so nothing may change; "
+            "paint the region that may change white"
+        )
+    return mask
 
 
 def to_png(image: Float[np.ndarray, "height width channels"]) -> bytes:

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import querax
@@ -32,7 +32,10 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
     attacked = [(index, source) for index, source in enumerate(sources) if source.attacked]
     if job.goal == "untargeted":
         return [Case(source, [], None) for _, source in attacked]
-    needs_start = parse_attack(job.attack).needs_start
+    attack = parse_attack(job.attack)
+    # Scores can mislead, so an attack that can go on from labels gets any start that there is.
+    takes_start = attack.needs_start or attack.accepts_scores
+    needs_start = attack.needs_start or (attack.accepts_scores and job.access == "labels")
     donors = collections.defaultdict[frozenset[int], list[int]](list)
     for index, source in enumerate(sources):
         if source.can_donate(settings):
@@ -41,16 +44,24 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
     cases = []
     for index, source in attacked:
         for targets in _target_sets(job, settings, sources, index):
-            start = None
-            if needs_start:
-                if not (fitting := donors[frozenset(targets)]):
-                    raise ValueError(
-                        f"{job.attack} needs a start for {source.file}: add an image that the "
-                        f"model puts in the target classes, {targets}"
-                    )
+            start, fitting = None, donors[frozenset(targets)]
+            if takes_start and fitting:
                 start = sources[fitting[bisect.bisect(fitting, index) % len(fitting)]]
+            elif needs_start:
+                reason = " sees only labels, so it" * (job.access == "labels")
+                raise ValueError(
+                    f"{job.attack}{reason} needs a start for {source.file}: add an image that "
+                    f"the model puts in the target classes, {targets}"
+                )
             cases.append(Case(source, targets, start))
     return cases
+
+
+def in_groups(cases: Sequence[Case], size: int) -> Iterator[list[Case]]:
+    """Divides cases among sessions, each of which takes starts for all its images or for none."""
+    for has_start in (True, False):
+        alike = [case for case in cases if (case.start is not None) == has_start]
+        yield from (alike[first : first + size] for first in range(0, len(alike), size))
 
 
 def _target_sets(
@@ -75,7 +86,10 @@ def _target_sets(
     # With no image to take them from, the targets are the source's runners-up.
     free = [label for label in source.candidates or source.top if label not in source.labels]
     if len(free) < wanted * job.k:
-        raise ValueError(f"K = {job.k} is too large for {wanted} sets of the model's classes")
+        raise ValueError(
+            f"there are no targets for {source.file}: add an image that the model puts in other "
+            f"classes, unless K = {job.k} is too large for {wanted} sets of the model's classes"
+        )
     return [free[first : first + job.k] for first in range(0, wanted * job.k, job.k)]
 
 

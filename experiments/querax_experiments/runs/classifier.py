@@ -11,6 +11,7 @@ from jaxtyping import Int
 
 import querax_models
 from querax import HostModel
+from querax.answers import Outputs
 from querax.checks import evaluate
 from querax.models import Model, as_model
 from querax_experiments import user_code
@@ -61,22 +62,22 @@ def _parameters_sha256(model: Model) -> str | None:
     return digest.hexdigest() if leaves else None
 
 
-def outputs_for(model: Model, images: np.ndarray) -> np.ndarray:
-    """Evaluates the model, and reports any failure as the model's."""
-    with user_code.failing_as(f"the model failed on images shaped {images.shape}"):
-        return evaluate(model, images)
-
-
-def top_labels(
-    model: Model, images: np.ndarray, count: int | None
-) -> Int[np.ndarray, "images count"]:
-    """Returns up to `count` of the model's best labels for each image, best first."""
-    output = outputs_for(model, images)
-    if model.outputs == "labels" and np.issubdtype(output.dtype, np.integer):
-        return output.reshape(len(images), -1)[:, :count]
-    if model.outputs == "labels" or output.ndim != 2:
+def require_declared_form(output: np.ndarray, outputs: Outputs) -> None:
+    fits = np.issubdtype(output.dtype, np.integer) if outputs == "labels" else output.ndim == 2
+    if not fits:
         raise ValueError(
-            f"the model returned {output.dtype} shaped {output.shape}, which does not fit "
-            f"outputs={model.outputs!r}: scores are [B, classes], and labels are integers"
+            f"it returned {output.dtype} shaped {output.shape}, which does not fit "
+            f"outputs={outputs!r}: scores are [B, classes], and outputs='labels' takes integers"
         )
-    return np.argsort(-output.astype(np.float64), axis=1, kind="stable")[:, :count]
+
+
+def rank_labels(output: np.ndarray, outputs: Outputs) -> Int[np.ndarray, "images places"]:
+    """Returns all the labels that the model shows for each image, best first."""
+    if outputs == "labels":
+        return output.reshape(len(output), -1)
+    return np.argsort(-output.astype(np.float64), axis=1, kind="stable")
+
+
+def top_labels(model: Model, images: np.ndarray, count: int) -> Int[np.ndarray, "images count"]:
+    """Returns the best labels of a built-in model, which needs no watching."""
+    return rank_labels(evaluate(model, images), model.outputs)[:, :count]

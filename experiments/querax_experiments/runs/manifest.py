@@ -66,14 +66,18 @@ class Source:
     sha256: str
     labels: list[int]  # Its true labels, or the model's top label if it came without one.
     model_labelled: bool
-    top: list[int]  # The model's best labels for it, best first.
+    top: list[int]  # The model's best labels for it, best first; none if it gave no answer.
     attacked: bool  # False if it lies outside the sample, and only serves as a start.
     # With `--target_choice`, the classes from which its targets come, in order.
     candidates: list[int] = dataclasses.field(default_factory=list)
 
+    @property
+    def is_correct(self) -> bool:
+        return bool(self.top) and self.top[0] in self.labels
+
     def can_donate(self, settings: Settings) -> bool:
         """Whether it may lend its top K as targets, and itself as a start."""
-        return settings.sample == "all" or self.top[0] in self.labels
+        return bool(self.top) if settings.sample == "all" else self.is_correct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +113,7 @@ class Manifest:
     weights: str | None  # The `--weights` file, if one was given.
     weights_sha256: str | None  # None if the weights cannot be seen.
     images_sha256: str  # A hash over the images' names, contents and labels.
-    fingerprint: list[float | None]  # The model's output for the first image.
+    fingerprint: list[float | None]  # The model's output for the first image that it answered.
     batch_size: int  # The most rows in one model call.
     width: int | None  # The most queries of one image in a call; None to fill the batch.
     group_size: int  # How many images are attacked and stored together.
@@ -117,6 +121,12 @@ class Manifest:
     jobs: list[Job]
     sources: list[Source]  # In the order in which they are attacked.
     unreadable: list[str]  # The image files that could not be decoded.
+    # Those that were left out because their goals depend on an answer that was unusable.
+    unanswered: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_random(self) -> bool:
+        return any(job.is_random for job in self.jobs)
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1)
@@ -145,8 +155,8 @@ class Manifest:
         """Returns how many labelled images have a true label on top, and how many there are."""
         # A sample of correctly classified images says nothing about accuracy.
         seen = [s for s in self.sources if s.attacked or self.settings.sample != "all"]
-        labelled = [source for source in seen if not source.model_labelled]
-        return sum(source.top[0] in source.labels for source in labelled), len(labelled)
+        labelled = [source for source in seen if source.top and not source.model_labelled]
+        return sum(source.is_correct for source in labelled), len(labelled)
 
 
 def current_versions() -> dict[str, str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -11,20 +12,23 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 from tqdm import tqdm
 
 import querax
 from querax import inputs, memory
 from querax.answers import Outputs
-from querax.checks import differ
+from querax.checks import Batch, _check_not_labels
 from querax.levels import LEVELS
+from querax.models import Model
 from querax_experiments import catalog
 from querax_experiments.data import datasets
 from querax_experiments.data.images import Pixels
-from querax_experiments.runs import resuming, sampling
-from querax_experiments.runs.cases import Case, batch_goal, job_cases
-from querax_experiments.runs.classifier import Classifier, outputs_for, top_labels
+from querax_experiments.runs import fingerprints, resuming, sampling
+from querax_experiments.runs.cases import Case, batch_goal, in_groups, job_cases
+from querax_experiments.runs.classifier import Classifier
 from querax_experiments.runs.manifest import Job, Manifest, Settings, Source, current_versions
+from querax_experiments.runs.watched import WatchedModel
 
 # With a small --limit, targets and starts are still drawn from so many images.
 _SMALLEST_POOL = 64
@@ -42,6 +46,11 @@ class Request:
     batch_size: int | None  # None to choose one.
     width: int | None  # None to fill the batch.
     check: bool  # Whether to check the model first.
+    mask: Bool[np.ndarray, "height width"] | None  # The pixels that may change.
+
+    @functools.cached_property
+    def watched(self) -> WatchedModel:
+        return WatchedModel(self.classifier.model)
 
     @functools.cached_property
     def hashes(self) -> dict[str, str]:
@@ -64,18 +73,22 @@ class Request:
                 raise ValueError(f"{path} has changed since the run began")
         return np.stack([self.read(source.file) for source in sources])
 
-    def session(self, plan: Manifest, job: Job, cases: list[Case], **more: Any) -> querax.Session:
+    def session(
+        self, model: Model, plan: Manifest, job: Job, cases: list[Case], **more: Any
+    ) -> querax.Session:
         """Returns the attack on some cases of a job."""
         starts = [case.start for case in cases if case.start is not None]
         return querax.Session(
             catalog.with_settings(catalog.parse_attack(job.attack), job.attack_settings),
-            self.classifier.model,
+            model,
             self.pixels([case.source for case in cases]),
             _goal(job, cases),
             key=jax.random.key(plan.settings.seed),
             budget=plan.settings.budget,
             starts=self.pixels(starts) if starts else None,
             quantize=plan.settings.quantize,
+            stop_at=plan.settings.stop_at,
+            mask=self.mask,
             batch_size=plan.batch_size,
             width=plan.width,
             **more,
@@ -84,17 +97,33 @@ class Request:
 
 def begin(request: Request) -> Manifest:
     """Labels the images and checks every job, so that a mistake ends the run before it starts."""
+    plan = _checked(request, _draft(request, is_random=False))
+    if not plan.is_random:
+        return plan
+    # The checks need labels, so only now is it known that one draw of each was too few.
+    draft = _draft(request, is_random=True)
+    jobs = zip(plan.jobs, draft.jobs, strict=True)
+    return dataclasses.replace(
+        draft, jobs=[dataclasses.replace(checked, images=job.images) for checked, job in jobs]
+    )
+
+
+def _draft(request: Request, is_random: bool) -> Manifest:
+    """Returns the plan, without what the checks will find."""
     settings, model = request.settings, request.classifier.model
     batch_size = request.batch_size or memory.default_batch_size(settings.image_shape)
     memory.require_room_for_images(min(batch_size, len(request.hashes)), settings.image_shape)
-    sources, unreadable = _survey(request, batch_size)
-    fingerprint = _fingerprint(request, sources[0])
+    sources, unreadable, unanswered = _survey(request, batch_size, is_random)
+    image = _first_answered(request, sources)
+    if model.outputs != "labels" and not is_random:
+        _check_not_labels(request.watched.outputs(image))
+    fingerprint = fingerprints.take(request.watched, image, is_random)
     names, classes = len(settings.class_names), len(fingerprint)
     if model.outputs != "labels" and names not in (0, classes):
         raise ValueError(f"--class_names has {names} names, but the model has {classes} classes")
     jobs = _sweep(settings, sources, model.outputs)
     largest_shard = math.ceil(max(job.images for job in jobs) / settings.shard_count)
-    plan = Manifest(
+    return Manifest(
         settings=settings,
         weights=request.classifier.weights,
         weights_sha256=request.classifier.weights_sha256,
@@ -107,8 +136,8 @@ def begin(request: Request) -> Manifest:
         jobs=jobs,
         sources=sources,
         unreadable=unreadable,
+        unanswered=unanswered,
     )
-    return _checked(request, plan)
 
 
 def resume(request: Request, stored: Manifest, out: Path) -> Manifest:
@@ -129,14 +158,22 @@ def resume(request: Request, stored: Manifest, out: Path) -> Manifest:
     if stored.width != 1 or min(batch_size, stored.batch_size) < shard_size:
         then["batch_size"], now["batch_size"] = stored.batch_size, batch_size
     resuming.require_same(out, then, now)
+    # Only the command may choose which code is imported, and which folders are written.
+    for job in stored.jobs:
+        if job.attack not in now["attack"] or job.name != _job_name(job.attack, job.goal, job.k):
+            raise ValueError(f"{out / 'run.json'} is damaged: its jobs do not follow its settings")
 
     # Only under equal flags do these tell of the images and of the model.
     images = datasets.images_sha256(request.hashes, request.labels)
     resuming.require_same(out, {"images": stored.images_sha256}, {"images": images})
-    first = np.array(stored.fingerprint, float)
-    again = np.array(_fingerprint(request, stored.sources[0]), float)
-    if first.shape != again.shape or differ(first, again, 1e-2):
-        raise ValueError(f"{out} was run on a model that gave other outputs; give another --out")
+    # Labels show noise only near a boundary, where nothing may have looked for it.
+    may_be_random = stored.is_random or request.watched.kind == "labels"
+    image = _first_answered(request, stored.sources)
+    if not fingerprints.matches(stored.fingerprint, request.watched, image, may_be_random):
+        raise ValueError(
+            f"{out} was run on a model that gave other outputs; "
+            "repeat the command once that model is back, or give another --out"
+        )
     # A budget of 0 paid for no checks.
     return plan if stored.settings.budget else _checked(request, plan)
 
@@ -145,14 +182,19 @@ def _sweep(settings: Settings, sources: list[Source], outputs: Outputs) -> list[
     """Returns a job for each attack, goal and K."""
     jobs: dict[str, Job] = {}
     for text, goal, k in itertools.product(settings.attack, settings.goal, settings.k):
-        attack, name = catalog.parse_attack(text), re.sub(r"[^\w.]+", "-", f"{text}-{goal}-k{k}")
+        attack, name = catalog.parse_attack(text), _job_name(text, goal, k)
         if name in jobs:
             raise ValueError(f"{jobs[name].attack} and {text} would share a folder; run them apart")
         job = Job(name, text, catalog.settings_of(attack), attack.distance.name, goal, k)
+        job = dataclasses.replace(job, access=_access(attack, outputs))
         if not (cases := job_cases(job, settings, sources)):
             raise ValueError("every image already has one of the targets as its label")
-        jobs[name] = dataclasses.replace(job, images=len(cases), access=_access(attack, outputs))
+        jobs[name] = dataclasses.replace(job, images=len(cases))
     return list(jobs.values())
+
+
+def _job_name(attack: str, goal: str, k: int) -> str:
+    return re.sub(r"[^\w.]+", "-", f"{attack}-{goal}-k{k}")
 
 
 def _access(attack: querax.Attack, outputs: Outputs) -> str:
@@ -163,15 +205,21 @@ def _access(attack: querax.Attack, outputs: Outputs) -> str:
     return "scores" if hears_scores else "labels"
 
 
-def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]:
-    """Decodes each image once, and asks the model for its top labels."""
+def _survey(
+    request: Request, batch_size: int, is_random: bool
+) -> tuple[list[Source], list[str], list[str]]:
+    """Asks for each image's top labels. Returns the sources, the unreadable and the unanswered."""
     sources: list[Source] = []
-    unreadable, files, settings = [], list(request.hashes), request.settings
+    unreadable, unanswered, files, settings = [], [], list(request.hashes), request.settings
     sample, k = sampling.Sample(settings, request.labels), max(settings.k)
-    model = request.classifier.model
-    if settings.target_choice != "image" and model.outputs == "labels":
+    if settings.target_choice != "image" and request.watched.kind == "labels":
         raise ValueError("--target_choice needs a model that gives scores")
     count = k + max(k, _TOP_LABELS, *map(len, request.labels.values()))
+    needs_ranking = (
+        settings.sample != "all"
+        or settings.source_set == "top_k"
+        or settings.target_choice != "image"
+    )
     for first in tqdm(range(0, len(files), batch_size), "labelling", leave=False, disable=None):
         if sample.is_full and first >= _SMALLEST_POOL:
             break
@@ -180,26 +228,30 @@ def _survey(request: Request, batch_size: int) -> tuple[list[Source], list[str]]
         unreadable += [file for file in batch if file not in images]
         if not images:
             continue
-        rankings = top_labels(model, LEVELS[np.stack(list(images.values()))], None)
+        rankings = request.watched.rankings(LEVELS[np.stack(list(images.values()))], is_random)
         for file, ranking in zip(images, rankings, strict=True):
-            given, digest = request.labels[file], request.hashes[file]
-            top = ranking[:count].tolist()
+            given, digest, top = request.labels[file], request.hashes[file], ranking[:count]
+            if not ranking and (needs_ranking or not given):
+                unanswered.append(file)
+                continue
             labels = given or top[:1]
-            attacked = sample.admit(labels, top[0])
+            attacked = sample.admit(labels, (top or labels)[0])
             choices = sampling.candidates(settings, ranking, digest)
             choices = choices[: count + k * (settings.targets_per_image - 1)]
             sources.append(Source(file, digest, labels, not given, top, attacked, choices))
     location = request.dataset.location
-    if not sources:
+    if not sources and not unanswered:
         raise ValueError(f"none of the images in {location} can be read")
+    if not any(source.top for source in sources):
+        raise ValueError(f"the model gives no usable answer for any image in {location}")
     if not any(source.attacked for source in sources):
         raise ValueError(f"the model classifies none of the images in {location} correctly")
-    return sources, unreadable
+    return sources, unreadable, unanswered
 
 
-def _fingerprint(request: Request, source: Source) -> list[float | None]:
-    output = outputs_for(request.classifier.model, LEVELS[request.pixels([source])])
-    return [float(value) if np.isfinite(value) else None for value in output.astype(float).flat]
+def _first_answered(request: Request, sources: list[Source]) -> Batch:
+    """Returns a batch of the one image by which the model is recognised."""
+    return LEVELS[request.pixels([next(source for source in sources if source.top)])]
 
 
 def _goal(job: Job, cases: list[Case]) -> querax.Goal:
@@ -208,20 +260,28 @@ def _goal(job: Job, cases: list[Case]) -> querax.Goal:
 
 def _checked(request: Request, plan: Manifest) -> Manifest:
     """Tries each job on the model, and records what the checks found."""
-    jobs = []
+    found, model = [], request.watched.for_checks()
     for job in plan.jobs:
         cases = job_cases(job, plan.settings, plan.sources)
-        if request.classifier.model.outputs != "labels":
+        if model.outputs != "labels":
             inputs.require_classes(_goal(job, cases), len(plan.fingerprint))
-        checks = request.session(plan, job, cases[: plan.batch_size], check=request.check).checks
-        jobs.append(
-            dataclasses.replace(
-                job,
-                clearance=checks.clearance,
-                check_queries=checks.queries,
-                checked=checks.queries > 0,
-                is_random=checks.is_random,
-                blur=checks.blur,
-            )
+        group = next(in_groups(cases, plan.batch_size))
+        found.append(request.session(model, plan, job, group, check=request.check).checks)
+    # All jobs share the model, and the checks of one may miss what those of another saw.
+    is_random = plan.is_random or any(checks.is_random for checks in found)
+    if not is_random and not any(checks.queries for checks in found):
+        image = _first_answered(request, plan.sources)
+        if is_random := not fingerprints.repeats(plan.fingerprint, request.watched, image):
+            logging.warning("the model is random, so a success must fool most draws")
+    jobs = [
+        dataclasses.replace(
+            job,
+            clearance=checks.clearance,
+            check_queries=checks.queries,
+            checked=checks.queries > 0,
+            is_random=is_random,
+            blur=checks.blur,
         )
+        for job, checks in zip(plan.jobs, found, strict=True)
+    ]
     return dataclasses.replace(plan, jobs=jobs)

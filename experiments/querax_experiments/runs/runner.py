@@ -8,10 +8,8 @@ from tqdm import tqdm
 
 import querax
 from querax.checks import Checks
-from querax.models import Model
 from querax_experiments.runs import resuming
-from querax_experiments.runs.cases import Case, job_cases
-from querax_experiments.runs.classifier import top_labels
+from querax_experiments.runs.cases import Case, in_groups, job_cases
 from querax_experiments.runs.manifest import Job, Manifest
 from querax_experiments.runs.planning import Request
 from querax_experiments.runs.store import Part, RunFolder, format_labels
@@ -21,12 +19,12 @@ Group = tuple[Job, list[Case], Part]  # Cases that are attacked together, and wh
 
 def unfinished_groups(plan: Manifest, folder: RunFolder, shard: int) -> list[Group]:
     """Returns what is left of a shard: every `shard_count`-th case, from case `shard` on."""
-    settings, size, groups = plan.settings, plan.group_size, []
+    settings, groups = plan.settings, []
     for job in plan.jobs:
         cases = job_cases(job, settings, plan.sources)[shard :: settings.shard_count]
-        for index, first in enumerate(range(0, len(cases), size)):
+        for index, group in enumerate(in_groups(cases, plan.group_size)):
             if not (part := folder.part(job, shard, index)).is_finished(settings.budget):
-                groups.append((job, cases[first : first + size], part))
+                groups.append((job, group, part))
     return groups
 
 
@@ -41,12 +39,13 @@ def finish(request: Request, plan: Manifest, groups: list[Group], seconds: float
             bar.set_description(job.name)
             checks = Checks(clearance=job.clearance, blur=job.blur, is_random=job.is_random)
             checkpoint = part.load_checkpoint()
+            model = request.watched.for_attack(is_white_box=job.access == "gradients")
             session = request.session(
-                plan, job, cases, check=checks, checkpoint=checkpoint, keep_searches=True
+                model, plan, job, cases, check=checks, checkpoint=checkpoint, keep_searches=True
             )
             result = _attack(session, part, bar, pause)
-            rows = _rows(request.classifier.model, plan.batch_size, cases, result)
-            part.save(rows, request.pixels([case.source for case in cases]), result)
+            rows = _rows(request, plan, cases, result)
+            part.save(rows, request.pixels([case.source for case in cases]), result, request.mask)
 
 
 def _attack(session: querax.Session, part: Part, bar: tqdm, pause: resuming.Pause) -> querax.Result:
@@ -71,9 +70,12 @@ def _attack(session: querax.Session, part: Part, bar: tqdm, pause: resuming.Paus
     return result
 
 
-def _rows(model: Model, batch_size: int, cases: list[Case], result: querax.Result) -> pd.DataFrame:
-    batches = np.split(result.adversarial, range(batch_size, len(cases), batch_size))
-    top_after = np.concatenate([top_labels(model, b, len(cases[0].source.top)) for b in batches])
+def _rows(
+    request: Request, plan: Manifest, cases: list[Case], result: querax.Result
+) -> pd.DataFrame:
+    batches = np.split(result.adversarial, range(plan.batch_size, len(cases), plan.batch_size))
+    rankings = [each for b in batches for each in request.watched.rankings(b, plan.is_random)]
+    count = max(len(source.top) for source in plan.sources)
     # The leading "./" keeps a spreadsheet from taking a file name for a formula.
     return pd.DataFrame(
         {
@@ -86,6 +88,6 @@ def _rows(model: Model, batch_size: int, cases: list[Case], result: querax.Resul
             "distance": result.distance,
             "queries": result.queries,
             "top_before": [format_labels(case.source.top) for case in cases],
-            "top_after": [format_labels(top) for top in top_after],
+            "top_after": [format_labels(ranking[:count]) for ranking in rankings],
         }
     )

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from jaxtyping import Int
 
 from querax_experiments.runs.manifest import Settings
 
@@ -36,10 +35,11 @@ class Sample:
         return True
 
 
-def candidates(settings: Settings, ranking: Int[np.ndarray, " classes"], sha256: str) -> list[int]:
+def candidates(settings: Settings, ranking: list[int], sha256: str) -> list[int]:
     """Orders an image's classes by `--target_choice`, given the model's order, best first."""
     if settings.target_choice == "random":
-        ranking = np.random.default_rng([settings.seed, int(sha256, 16)]).permutation(len(ranking))
+        generator = np.random.default_rng([settings.seed, int(sha256, 16)])
+        ranking = generator.permutation(len(ranking)).tolist()
     elif settings.target_choice == "worst":
         ranking = ranking[::-1]
-    return [] if settings.target_choice == "image" else ranking.tolist()
+    return [] if settings.target_choice == "image" else ranking

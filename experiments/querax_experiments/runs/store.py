@@ -5,7 +5,6 @@ import dataclasses
 import io
 import logging
 import math
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,10 @@ import pandas as pd
 from querax import Result, Status
 from querax.levels import LEVELS
 from querax_experiments.data.images import Pixels, to_png
-from querax_experiments.runs import files, format1
+from querax_experiments.runs import files, reading
 from querax_experiments.runs.manifest import Job, Manifest
 
 _MANIFEST, _LOCKS, _SEARCH = "run.json", ".locks", "search.npz"
-# Space-separated labels, which pandas would read as numbers wherever there is only one.
-_TEXT_COLUMNS = ("image", "start", "labels", "targets", "top_before", "top_after")
 
 
 def format_labels(labels: Sequence[int]) -> str:
@@ -53,20 +50,25 @@ class Part:
         return min(rows.queries[rows.status == "budget_spent"], default=math.inf)
 
     def is_finished(self, budget: int) -> bool:
-        is_stored = self.path.exists() and not self.checkpoint.exists()
-        return is_stored and self.budget_reached() >= budget
+        """False also if unusable answers have spoiled an image, which is then attacked anew."""
+        if not self.path.exists() or self.checkpoint.exists():
+            return False
+        rows = self.rows()
+        is_spoiled = (rows.status == "invalid_scores") & ~rows.found
+        return self.budget_reached() >= budget and not is_spoiled.any()
 
     def save_checkpoint(self, arrays: Mapping[str, np.ndarray]) -> None:
         files.replace(self.checkpoint, _npz(arrays))
 
     def load_checkpoint(self) -> dict[str, np.ndarray] | None:
         """Returns the latest state of the group, or None if it has not begun."""
-        saved = [_read_npz(p) for p in (self.checkpoint, self.path / _SEARCH) if p.exists()]
-        saved = [format1.checkpoint(each) if "state.best" in each else each for each in saved]
+        saved = [
+            reading.checkpoint(p) for p in (self.checkpoint, self.path / _SEARCH) if p.exists()
+        ]
         if self.path.exists():
             saved.append(self._results_as_checkpoint())
         # Of equals, the first is taken, which holds the searches.
-        return max(saved, key=lambda arrays: arrays["queries"].sum(), default=None)
+        return max(saved, key=_useful_queries, default=None)
 
     def _results_as_checkpoint(self) -> dict[str, np.ndarray]:
         rows, history = self.rows(), self.history().rename(columns={"row": "image"})
@@ -81,7 +83,9 @@ class Part:
         }
         return {name: np.array(column) for name, column in columns.items()}
 
-    def save(self, rows: pd.DataFrame, sources: Pixels, result: Result) -> None:
+    def save(
+        self, rows: pd.DataFrame, sources: Pixels, result: Result, mask: np.ndarray | None = None
+    ) -> None:
         """Stores the results. The checkpoint must hold them, since older ones are replaced."""
         # A picture is written only if reading it back gives the very image that was verified.
         rounded = LEVELS[np.round(result.adversarial * 255).astype(np.uint8)]
@@ -92,27 +96,27 @@ class Part:
         for name, values in result.diagnostics.items():
             rows[f"{name}_diagnostic" if name in rows else name] = values
         history = pd.DataFrame(result.history._asdict()).rename(columns={"image": "row"})
+        images = {"source": sources, "adversarial": result.adversarial}
         contents = {
             "rows.csv": _csv(rows),
             "history.csv": _csv(history),
-            "images.npz": _npz({"source": sources, "adversarial": result.adversarial}),
+            "images.npz": _npz(images if mask is None else images | {"mask": mask}),
         }
         files.replace_folder(self.path, contents | pictures)
-        if Status.BUDGET_SPENT in result.status:
+        if Status.BUDGET_SPENT in result.status or Status.INVALID_SCORES in result.status:
             self.checkpoint.rename(self.path / _SEARCH)
         else:
             self.checkpoint.unlink()
 
     def rows(self) -> pd.DataFrame:
-        text = dict.fromkeys(_TEXT_COLUMNS, str)
-        return pd.read_csv(self.path / "rows.csv", dtype=text, keep_default_na=False)
+        return reading.tables(self.path)[0]
 
     def history(self) -> pd.DataFrame:
-        columns = {"row": int, "queries": int, "distance": float}
-        return pd.read_csv(self.path / "history.csv", dtype=columns)
+        return reading.tables(self.path)[1]
 
-    def images(self) -> dict[str, np.ndarray]:
-        return _read_npz(self.path / "images.npz")
+    def images(self, masked: bool = False) -> dict[str, np.ndarray]:
+        """Returns `source` and `adversarial`, and if the run is `masked`, `mask`."""
+        return reading.images(self.path, masked)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +130,12 @@ class RunFolder:
     def manifest(self) -> Manifest:
         """Returns the run for reading: with the budget that all its stored results have had."""
         plan = self.plan()
+        for job in plan.jobs:
+            if (count := len(self.rows(job))) > job.images:
+                raise ValueError(
+                    f"{self.path / job.name} holds {count} results, but {_MANIFEST} plans "
+                    f"{job.images}; remove the folders that do not belong there"
+                )
         reached = [part.budget_reached() for job in plan.jobs for part in self.finished_parts(job)]
         budget = int(min([plan.settings.budget, *reached]))
         if budget < plan.settings.budget:
@@ -153,6 +163,11 @@ class RunFolder:
     def finished_parts(self, job: Job) -> list[Part]:
         return [Part(path) for path in sorted((self.path / job.name).glob("shard*[0-9]"))]
 
+    def rows(self, job: Job) -> pd.DataFrame:
+        """Returns the rows of all the groups that a job has finished."""
+        tables = [part.rows() for part in self.finished_parts(job)]
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
     @contextlib.contextmanager
     def writing(self, shard: int) -> Iterator[None]:
         """Makes this process the one writer of a shard."""
@@ -177,9 +192,7 @@ def _npz(arrays: Mapping[str, Any]) -> bytes:
     return file.getvalue()
 
 
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file, np.load(file) as arrays:
-            return dict(arrays)
-    except (zipfile.BadZipFile, EOFError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+def _useful_queries(checkpoint: Mapping[str, np.ndarray]) -> int:
+    """Counts the queries that would not have to be made again."""
+    is_spoiled = (checkpoint["status"] == Status.INVALID_SCORES) & np.isinf(checkpoint["distance"])
+    return int(checkpoint["queries"][~is_spoiled].sum())
