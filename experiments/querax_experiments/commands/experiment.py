@@ -15,7 +15,6 @@ from absl import flags
 from matplotlib.figure import Figure
 
 import querax_models
-from querax_experiments.catalog import parse_attack
 from querax_experiments.commands import attack, usage
 from querax_experiments.data import datasets
 from querax_experiments.papers import definitions, measures
@@ -87,16 +86,15 @@ def _as_asked(outcome: Outcome, run: flags.FlagValues) -> Outcome:
         # Square has a job for each threshold, and they make one method.
         method, thresholds = re.sub(r":radius=[^:]*", "", method), [radius]
     budgets = usage.numbers(run, "budgets", int) or [outcome.budget]
-    return dataclasses.replace(
+    named = dataclasses.replace(
         outcome,
         task=run.panel,
         method=method,
         model=Path(run.weights).stem if run.weights else run.model,
         budgets=sorted({min(queries, outcome.budget) for queries in budgets}),
-        thresholds=thresholds,
         unit=outcome.pixels if outcome.job.norm == "l0" else 1,
-        white_box=parse_attack(outcome.job.attack).needs_gradient,
     )
+    return dataclasses.replace(named, thresholds=list(filter(named.is_measured_at, thresholds)))
 
 
 def _tables(title: str, shown: Shown) -> dict[str, str]:

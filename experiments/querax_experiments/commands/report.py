@@ -11,7 +11,16 @@ import pandas as pd
 from absl import flags
 
 from querax_experiments.commands import usage
-from querax_experiments.report import curves, formats, gallery, grid, outcomes, tables
+from querax_experiments.report import (
+    best,
+    curves,
+    formats,
+    gallery,
+    grid,
+    outcomes,
+    remarks,
+    tables,
+)
 from querax_experiments.runs.store import RunFolder
 
 
@@ -21,6 +30,7 @@ def define_flags(values: flags.FlagValues) -> None:
     listing("budgets", [], "The query counts to tabulate.")
     listing("l2_thresholds", [], "The L2 distances within which a result is a success.")
     listing("l0_thresholds", [], "The pixel counts within which a result is a success.")
+    listing("linf_thresholds", [], "The L-infinity distances within which a result is a success.")
     flags.DEFINE_integer("gallery", 4, "Examples for each job.", lower_bound=0, flag_values=values)
 
 
@@ -39,10 +49,11 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     out.mkdir(parents=True, exist_ok=True)
 
     runs = {o.run: (tables.describe_run(o.manifest), o.manifest) for o in finished}
-    summary = tables.summary(finished)
-    print(*(facts for facts, _ in runs.values()), "", formats.to_text(summary), sep="\n")
+    print(*(facts for facts, _ in runs.values()), sep="\n", end="\n\n")
+    print(remarks.summary_with_remarks(finished))
+    tasks = best.headed_tasks(finished)
     rates, distances, sections, latex = [], [], {}, []
-    for task, jobs in outcomes.by_task(finished).items():
+    for task, jobs in tasks.items():
         group = list(grid.apply(jobs, budgets, thresholds[jobs[0].job.norm]))
         rates.append(tables.success_rates(group))
         distances.append(tables.median_distances(group))
@@ -52,15 +63,25 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
             latex.append(formats.to_latex(table, f"{task}. {caption}."))
         stem = "curves-" + re.sub(r"\W+", "-", task)
         formats.write(out, dict.fromkeys([f"{stem}.pdf", f"{stem}.png"], curves.overview(group)))
-        galleries = {o.method: gallery.typical_examples(o, values.gallery) for o in group}
+        galleries = {
+            o.method: gallery.typical_examples(o, values.gallery) for o in group if o.parts
+        }
         sections[task] = readable, (out / f"{stem}.png").read_bytes(), galleries
 
     files = {
         "success.csv": formats.to_csv(pd.concat(rates)),
         "distance.csv": formats.to_csv(pd.concat(distances)),
-        "images.csv": formats.to_csv(tables.per_image(finished)),
+        "images.csv": formats.to_csv(
+            tables.per_image([o for jobs in tasks.values() for o in jobs])
+        ),
         "tables.tex": "\n".join(latex),
-        "report.html": formats.to_html(runs=runs, summary=summary, sections=sections),
+        "report.html": formats.to_html(
+            runs=runs,
+            summary=tables.summary(finished),
+            remarks={task: remarks.about(jobs) for task, jobs in tasks.items()},
+            headline=best.NAME,
+            sections=sections,
+        ),
     }
     formats.write(out, files)
     print(f"\nWrote {out / 'report.html'}, with the tables and curves beside it.")

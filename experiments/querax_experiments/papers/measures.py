@@ -42,7 +42,7 @@ def readable(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def _estimates(
     measure: str, outcome: Outcome, queries: int, threshold: float
 ) -> Iterator[tuple[str, Estimate]]:
-    distances, name = outcome.distances_at(queries), curves.distance_name(outcome)
+    distances, name = outcome.measured_distances(queries), curves.distance_name(outcome)
     match measure:
         case "success":
             yield "success rate (%)", percent(outcome.fooled(queries, threshold))
@@ -54,7 +54,7 @@ def _estimates(
             yield f"mean {name}", mean(distances)
         case "iterate_mean":  # L0-HSJA's current iterate where it is noted, or the best result.
             column = "iterate_pixels" + f"_at_{queries}" * (queries < outcome.budget)
-            if column in outcome.rows:
+            if column in outcome.rows and not outcome.stop_at:
                 distances = _diagnostic(outcome, column) / outcome.unit
             yield f"mean {name} of the iterate", mean(distances)
         case "first_boundary" if "first_boundary_queries" in outcome.rows:

@@ -30,9 +30,10 @@ STYLE: dict[Any, Any] = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-DISTANCE_NAMES = {"l2": "L2 distance", "l0": "changed pixels"}
+DISTANCE_NAMES = {"l2": "L2 distance", "l0": "changed pixels", "linf": "L-infinity distance"}
 
 _DASHES = ("-", "--", "-.", ":")
+_HEADLINE: dict[str, Any] = {"color": "#444444", "linewidth": 3}
 _POINTS = 120
 _COLUMNS = 4
 _RATE_AXIS = {"ylabel": "success rate (%)", "ylim": (-2, 102)}
@@ -60,13 +61,16 @@ def draw(title: str, plots: Sequence[Plot]) -> Figure:
 
 def overview(group: Group) -> Figure:
     """Draws each kind of plot once: at the middle threshold, and at a budget that all reach."""
-    threshold = group[0].thresholds[len(group[0].thresholds) // 2]
-    budget = min(outcome.budget for outcome in group)
-    at_budget = [dataclasses.replace(outcome, budgets=[budget]) for outcome in group]
+    shared = min((outcome.thresholds for outcome in group), key=len)
+    threshold = shared[len(shared) // 2]
+    budget = min((o.budget for o in group if not o.white_box), default=group[0].budget)
+    at_budget = [
+        dataclasses.replace(o, budgets=[o.budget if o.white_box else budget]) for o in group
+    ]
     plots: list[Plot] = [
         partial(distance_by_queries, "Median distance and quartiles", group),
         partial(success_by_queries, "Success and its 95% interval", group, threshold),
-        partial(success_by_threshold, f"Success at {budget:,} queries", at_budget, log=True),
+        partial(success_by_threshold, f"Success at {budget:,} queries", at_budget, brief=True),
     ]
     return draw(group[0].task, plots)
 
@@ -84,10 +88,13 @@ def plots_of(group: Group, kinds: Sequence[str]) -> Iterator[Plot]:
 
 
 def distance_by_queries(title: str, group: Group, axes: Axes) -> None:
-    _along_queries(axes, group, lambda o, queries: quartiles(o.distances_at(queries)))
+    _along_queries(axes, group, lambda o, queries: quartiles(o.measured_distances(queries)))
     if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
         axes.set_yscale("log")
         label_plainly(axes.yaxis)
+    else:
+        axes.text(0.5, 0.5, "no median to show", ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
     axes.set(title=title, ylabel=f"median {distance_name(group[0])}")
 
 
@@ -97,20 +104,24 @@ def success_by_queries(title: str, group: Group, threshold: float, axes: Axes) -
     axes.set(title=f"{title}, within {threshold:g}", **_RATE_AXIS)
 
 
-def success_by_threshold(title: str, group: Group, axes: Axes, log: bool = False) -> None:
-    """Draws a line for each budget. A linear axis ends at the largest of the thresholds."""
+def success_by_threshold(title: str, group: Group, axes: Axes, brief: bool = False) -> None:
+    """Draws a line for each budget, on a linear axis that ends at the largest threshold.
+
+    The `brief` form has a logarithmic axis over all distances, and names no budgets.
+    """
     lines = [(outcome, queries) for outcome in group for queries in outcome.budgets]
     asked = [threshold for outcome in group for threshold in outcome.thresholds]
     reached = [d for o, queries in lines for d in o.distances_at(queries) if 0 < d < np.inf]
-    if log:
+    if brief:
         limits = np.geomspace(min(asked + reached) / 1.5, max(asked + reached) * 1.5, _POINTS)
         axes.set(xscale="log", xlim=(limits[0], limits[-1]))
         label_plainly(axes.xaxis)
     else:
         limits = np.linspace(0, max(asked or reached, default=1), _POINTS)
-    notes = [(outcome, "" if outcome.white_box else f"{q:,} queries") for outcome, q in lines]
+    notes = [(o, "" if brief or o.white_box else f"{q:,} queries") for o, q in lines]
     for (outcome, queries), style in zip(lines, _styles(notes), strict=True):
-        _band(axes, limits, [percent(outcome.fooled(queries, limit)) for limit in limits], style)
+        shown = list(filter(outcome.is_measured_at, limits))
+        _band(axes, shown, [percent(outcome.fooled(queries, limit)) for limit in shown], style)
     axes.set(title=title, xlabel=f"threshold: {distance_name(group[0])}", **_RATE_AXIS)
 
 
@@ -145,15 +156,17 @@ def _styles(lines: Sequence[tuple[Outcome, str]]) -> Iterator[dict[str, Any]]:
     variants = [", ".join(filter(None, itertools.compress(row, varying))) for row in facts]
     methods = [outcome.method for outcome, _ in lines]
     patterns = variants if any(varying) else methods
-    colours = dict(zip(dict.fromkeys(methods), itertools.cycle(COLOURS)))
+    attacks = dict.fromkeys(outcome.method for outcome, _ in lines if not outcome.members)
+    colours = dict(zip(attacks, itertools.cycle(COLOURS)))
     dashes = dict(zip(dict.fromkeys(patterns), itertools.cycle(_DASHES)))
     for (outcome, _), variant, pattern in zip(lines, variants, patterns, strict=True):
         label = ", ".join(filter(None, [outcome.method, variant, f"n = {outcome.attacked.sum()}"]))
-        yield {"color": colours[outcome.method], "linestyle": dashes[pattern], "label": label}
+        look = _HEADLINE if outcome.members else {"color": colours[outcome.method]}
+        yield look | {"linestyle": dashes[pattern], "label": label}
 
 
 def _band(axes: Axes, x: Any, y: Sequence[Estimate], style: dict[str, Any]) -> None:
     """Draws a line within its range. Infinite values leave gaps."""
-    value, low, high = np.where(np.isfinite(y), y, np.nan).T
+    value, low, high = np.where(np.isfinite(y), y, np.nan).reshape(-1, 3).T
     axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
     axes.plot(x, value, **style)

@@ -9,14 +9,19 @@ from querax_experiments.report.outcomes import Group, Outcome
 
 
 def apply(group: Group, budgets: Sequence[int], thresholds: Sequence[float]) -> Iterator[Outcome]:
-    """The default budgets are each run's own, and a half, a quarter and a tenth of the largest."""
+    """The default budgets are each run's own, and a half, a quarter and a tenth of the largest.
+
+    The thresholds include any `stop_at`, which is the one that such a run was made for.
+    """
     ends = {outcome.budget for outcome in group}
     shares = {max(ends) // divisor for divisor in (2, 4, 10)} - {0}
     budgets = sorted(set(budgets) or shares | ends)
-    thresholds = sorted(set(thresholds)) or _default_thresholds(group)
+    stops = {outcome.stop_at for outcome in group} - {0}
+    thresholds = sorted(stops.union(thresholds or _default_thresholds(group)))
     for outcome in group:
         reached = [queries for queries in budgets if queries <= outcome.budget]
-        yield dataclasses.replace(outcome, budgets=reached, thresholds=thresholds)
+        measured = list(filter(outcome.is_measured_at, thresholds))
+        yield dataclasses.replace(outcome, budgets=reached, thresholds=measured)
 
 
 def _default_thresholds(group: Group) -> list[float]:

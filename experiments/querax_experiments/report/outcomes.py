@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from querax import History
+from querax.status import NOT_EVALUATED
+from querax_experiments.report.same_model import model_names
 from querax_experiments.report.statistics import Distances, Marks
 from querax_experiments.runs.manifest import Job, Manifest
-from querax_experiments.runs.store import Part, RunFolder
+from querax_experiments.runs.store import Part, RunFolder, parse_labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,10 @@ class Outcome:
         budgets: The query counts at which tables read it.
         thresholds: The distances within which a result is a success.
         unit: What its distances are divided by. `pixels` turns changed pixels into a sparsity.
-        white_box: Whether curves show its final result as a level line.
+        white_box: Whether it used gradients. Curves show its final result as a level line.
+        stop_at: The distance within which its searches were ended early, or 0 if none was.
+            Below that, its results say nothing about robustness.
+        members: The jobs whose best results it holds, if it is not a job itself.
     """
 
     run: str
@@ -48,6 +53,8 @@ class Outcome:
     thresholds: Sequence[float] = ()
     unit: int = 1
     white_box: bool = False
+    stop_at: float = 0.0
+    members: Sequence["Outcome"] = ()
 
     @property
     def budget(self) -> int:
@@ -58,9 +65,39 @@ class Outcome:
         return math.prod(self.manifest.settings.image_size)
 
     @property
+    def evaluated(self) -> Marks:
+        """False where a bad image, start or answer kept the attack from trying."""
+        prevented = self.rows.status.isin([status.name.lower() for status in NOT_EVALUATED])
+        return (self.rows.found | ~prevented).to_numpy()
+
+    @property
     def attacked(self) -> Marks:
-        """The images that did not meet the goal already. Every statistic is over these."""
-        return (self.rows.status != "already_adversarial").to_numpy()
+        """The evaluated images that did not meet the goal already. Statistics are over these."""
+        return self.evaluated & (self.rows.status != "already_adversarial").to_numpy()
+
+    def cases(self) -> np.ndarray:
+        """Returns a text for each row that is equal, in any run, for the same image and goal."""
+        if self.members:
+            return pd.unique(np.concatenate([member.cases() for member in self.members]))
+        hashes = {
+            f"./{source.file}".encode(errors="backslashreplace").decode(): source.sha256
+            for source in self.manifest.sources
+        }
+        cases = pd.Series(
+            f"{hashes[row.image]} {sorted(parse_labels(row.labels))} "
+            f"{sorted(parse_labels(row.targets))}"
+            for row in self.rows.itertuples()
+        )
+        # Copies of a file stay apart, as they do in the job's own figures.
+        return (cases + cases.groupby(cases).cumcount().astype(str)).to_numpy(object)
+
+    def measured_distances(self, queries: int) -> Distances:
+        """Returns the distances to summarise: none, if searches were ended early."""
+        return np.empty(0) if self.stop_at else self.distances_at(queries)
+
+    def is_measured_at(self, threshold: float) -> bool:
+        """Whether its searches went on until they were within this threshold."""
+        return threshold >= self.stop_at / self.unit
 
     def distances_at(self, queries: int) -> Distances:
         return self.history.distance_at(queries, len(self.rows))[self.attacked] / self.unit
@@ -72,7 +109,8 @@ class Outcome:
 
     def withstood(self, queries: int, threshold: float) -> Marks:
         """For accuracy under attack, where an image that met the goal already is an error."""
-        return np.pad(~self.fooled(queries, threshold), (0, np.sum(~self.attacked)))
+        errors = np.sum(self.evaluated & ~self.attacked)
+        return np.pad(~self.fooled(queries, threshold), (0, errors))
 
 
 Group = Sequence[Outcome]  # The jobs of one task.
@@ -88,11 +126,12 @@ def read_runs(folders: Sequence[RunFolder]) -> list[Outcome]:
         shards[name].append((folder, manifest))
 
     outcomes = []
-    for copies in shards.values():
+    models = model_names([copies[0][1] for copies in shards.values()])
+    for model, copies in zip(models, shards.values(), strict=True):
         first, manifest = copies[0]
         for job in manifest.jobs:
             if parts := _each_shard_once(job, [folder for folder, _ in copies]):
-                outcomes.append(_read_job(str(first.path), manifest, job, parts))
+                outcomes.append(_read_job(str(first.path), model, manifest, job, parts))
 
     names = collections.Counter((outcome.task, outcome.method) for outcome in outcomes)
     return [
@@ -112,7 +151,7 @@ def _each_shard_once(job: Job, folders: Sequence[RunFolder]) -> list[Part]:
     return [part for shard in sorted(fullest) for part in fullest[shard]]
 
 
-def _read_job(run: str, manifest: Manifest, job: Job, parts: list[Part]) -> Outcome:
+def _read_job(run: str, model: str, manifest: Manifest, job: Job, parts: list[Part]) -> Outcome:
     tables, histories, settings = [part.rows() for part in parts], [], manifest.settings
     for part, first_row in zip(parts, np.cumsum([0, *map(len, tables[:-1])]), strict=True):
         entries = part.history()
@@ -121,9 +160,13 @@ def _read_job(run: str, manifest: Manifest, job: Job, parts: list[Part]) -> Outc
     goal = job.goal + " from the top K" * (settings.source_set == "top_k")
     if job.goal == "targeted" and settings.target_choice != "image":
         goal += f" at {settings.target_choice} classes"
-    task = f"{settings.model}, {goal}, K={job.k}, {job.norm.upper()}"
+    task = f"{model}, {goal}, K={job.k}, {job.norm.upper()}"
+    if settings.mask:
+        task += f", mask {settings.mask[:8]}"
     method = job.attack + ", 8-bit" * settings.quantize
-    return Outcome(run, task, method, settings.model, manifest, job, parts, rows, history)
+    outcome = Outcome(run, task, method, model, manifest, job, parts, rows, history)
+    stop_at = settings.stop_at if (rows.status == "close_enough").any() else None
+    return dataclasses.replace(outcome, white_box=job.access == "gradients", stop_at=stop_at or 0.0)
 
 
 def by_task(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:

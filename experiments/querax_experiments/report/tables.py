@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from querax_experiments.report import statistics
-from querax_experiments.report.outcomes import Group, Outcome, by_task
+from querax_experiments.report import best, statistics
+from querax_experiments.report.outcomes import Group, Outcome
 from querax_experiments.runs.manifest import Manifest
 
 
@@ -25,20 +25,21 @@ def describe_run(manifest: Manifest) -> str:
 
 
 def summary(outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    """Returns a line for each job, at its full budget."""
+    """Returns a line for each headline and job, at its full budget."""
 
     def line(outcome: Outcome) -> dict[str, str]:
         statuses = outcome.rows.status.value_counts().sort_index().items()
+        median = statistics.quartiles(outcome.measured_distances(outcome.budget)).value
         return {
             "task": outcome.task,
             "attack": outcome.method,
             "finished": f"{len(outcome.rows)}/{outcome.job.images}",
             "fooled": f"{outcome.fooled(outcome.budget).sum()}/{outcome.attacked.sum()}",
-            "median": format_number(statistics.median(outcome.distances_at(outcome.budget)).value),
+            "median": format_number(median),
             "statuses": ", ".join(f"{n} {status.replace('_', ' ')}" for status, n in statuses),
         }
 
-    return pd.DataFrame([line(o) for group in by_task(outcomes).values() for o in group])
+    return pd.DataFrame([line(o) for group in best.headed_tasks(outcomes).values() for o in group])
 
 
 def success_rates(group: Group) -> pd.DataFrame:
@@ -47,7 +48,7 @@ def success_rates(group: Group) -> pd.DataFrame:
         {"task": outcome.task, "attack": outcome.method, "queries": queries, "threshold": limit}
         | {"successes": (fooled := outcome.fooled(queries, limit)).sum(), "images": len(fooled)}
         | statistics.rate(fooled).as_columns("rate")
-        | {"accuracy_under_attack": outcome.withstood(queries, limit).mean()}
+        | {"accuracy_under_attack": statistics.rate(outcome.withstood(queries, limit)).value}
         for outcome in group
         for queries, limit in itertools.product(outcome.budgets, [*outcome.thresholds, math.inf])
     )
@@ -58,13 +59,13 @@ def median_distances(group: Group) -> pd.DataFrame:
     rows = []
     for outcome in group:
         for queries in outcome.budgets:
-            distances, pixels = outcome.distances_at(queries), outcome.pixels
+            distances, pixels = outcome.measured_distances(queries), outcome.pixels
             median, first, third = statistics.quartiles(distances)
             mean = statistics.mean(distances).value
             sparsities = {"median_sparsity": median / pixels, "mean_sparsity": mean / pixels}
             rows.append(
                 {"task": outcome.task, "attack": outcome.method, "queries": queries}
-                | {"found": outcome.fooled(queries).sum(), "images": len(distances)}
+                | {"found": outcome.fooled(queries).sum(), "images": outcome.attacked.sum()}
                 | statistics.median(distances).as_columns("median")
                 | {"first_quartile": first, "third_quartile": third, "mean": mean}
                 | (sparsities if outcome.job.norm == "l0" else {})
@@ -73,10 +74,11 @@ def median_distances(group: Group) -> pd.DataFrame:
 
 
 def per_image(outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    """Returns every job's rows in one table."""
+    """Returns the rows of all outcomes in one table."""
     labelled = [o.rows.drop(columns="png").assign(task=o.task, attack=o.method) for o in outcomes]
     rows = pd.concat(labelled, ignore_index=True)
-    return rows[["task", "attack", *rows.columns.drop(["task", "attack"])]]
+    first, last = ["task", "attack"], ["best_attack"] * ("best_attack" in rows)
+    return rows[[*first, *rows.columns.drop(first + last), *last]]
 
 
 def readable(rates: pd.DataFrame, distances: pd.DataFrame) -> dict[str, pd.DataFrame]:
