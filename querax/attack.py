@@ -158,6 +158,10 @@ class Attack(abc.ABC, Generic[Search]):
         """Returns how many independent queries come together, or None if that varies."""
         return 1
 
+    def usual_round_size(self, shape: tuple[int, ...]) -> int | None:
+        """Returns the size that most rounds have, for a model that prefers them whole."""
+        return self.round_size(shape)
+
     def independent_queries(self, search: Search, task: Task) -> Whole:
         """Counts the next queries that can be asked before any of them is answered."""
         return 1

@@ -82,7 +82,7 @@ def check_model(
     first_goal = jax.tree.map(lambda classes: classes[0], goal)
     jax.eval_shape(lambda row: judge(row, model.outputs, first_goal, 0.0), output[0])
     if model.outputs != "labels":
-        _check_not_labels(output)
+        require_not_labels(output)
         inputs.require_classes(goal, output.shape[1])
     checks = _check_repeatable(counted, rows, output, model.outputs, quantize)
     if checks.is_random:
@@ -167,7 +167,8 @@ def differ(first: np.ndarray, second: np.ndarray, tolerance: float, noise: float
     return not np.allclose(first, second, rtol=1e-6, atol=slack, equal_nan=True)
 
 
-def _check_not_labels(output: np.ndarray) -> None:
+def require_not_labels(output: np.ndarray) -> None:
+    """Raises if what was declared as scores looks like each image's top labels."""
     is_whole = np.issubdtype(output.dtype, np.integer)
     if is_whole and all(row.min() >= 0 and len(set(row)) == len(row) for row in output):
         raise ValueError(

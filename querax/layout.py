@@ -49,7 +49,7 @@ def plan(
     if isinstance(model, HostModel):
         devices = devices[:1]
     elif width is None and getattr(model.params, "prefers_whole_rounds", False):
-        width = round_size
+        width = attack.usual_round_size(shape[1:])
     if width is None:
         unused_rows_cost = devices[0].platform == "cpu" and not isinstance(model, HostModel)
         width = _filling_width(max(rows // images, 1), round_size, unused_rows_cost)

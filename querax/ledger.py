@@ -1,6 +1,5 @@
 """What is known about every image of a run, on the host. It is also the checkpoint."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +33,7 @@ class Ledger:
         self.diagnostics: dict[str, np.ndarray] = {}
         self.searches: dict[int, list[np.ndarray]] = {}
         self._history: list[History] = []
-        self._fingerprint = _fingerprint(blank)
+        self._fingerprint = {name: _form(leaf) for name, leaf in _named_leaves(blank).items()}
 
     @property
     def running(self) -> Bool[np.ndarray, " images"]:
@@ -96,10 +95,9 @@ class Ledger:
             **{name: getattr(self, name).copy() for name in _COLUMNS},
             **_prefixed("history", History.join(self._history)._asdict()),
             **_prefixed("diagnostics", self.diagnostics),
-            **_prefixed("search", dict(enumerate(map(np.stack, leaves)))),
-            "search.images": np.array(list(self.searches), np.int32),
-            "search.restarted_at": self.restarted_at.copy(),
-            "search.fingerprint": np.array(self._fingerprint),
+            **dict(zip(self._fingerprint, map(np.stack, leaves), strict=False)),
+            "searching.images": np.array(list(self.searches), np.int32),
+            "searching.restarted_at": self.restarted_at.copy(),
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray], budget: int) -> None:
@@ -119,13 +117,13 @@ class Ledger:
         spoiled = (self.status == Status.INVALID_SCORES) & np.isinf(self.distance)
         self.status[spoiled], self.queries[spoiled] = Status.RUNNING, 0
 
-        if arrays.get("search.fingerprint") == self._fingerprint:
-            self.restarted_at[:] = arrays["search.restarted_at"]
-            leaves = [arrays[name] for i in range(len(arrays)) if (name := f"search.{i}") in arrays]
-            for row, image in enumerate(arrays["search.images"].tolist()):
-                self.searches[image] = [leaf[row] for leaf in leaves]
+        stored = {name: rows for name, rows in arrays.items() if name.startswith("search.")}
+        if {name: _form(rows) for name, rows in stored.items()} == self._fingerprint != {}:
+            self.restarted_at[:] = arrays["searching.restarted_at"]
+            for row, image in enumerate(arrays["searching.images"].tolist()):
+                self.searches[image] = [stored[name][row] for name in self._fingerprint]
         lost = self.running & ~np.isin(np.arange(len(self.best)), list(self.searches))
-        self.restarted_at[lost] = self.queries[lost]
+        self.restarted_at[lost | spoiled] = self.queries[lost | spoiled]
 
 
 def _private(states: State) -> tuple[Any, Any]:
@@ -133,11 +131,15 @@ def _private(states: State) -> tuple[Any, Any]:
     return states.search, states.evidence
 
 
-def _fingerprint(blank: State | None) -> str:
-    """Hashes the names, shapes and types of a search's arrays."""
-    leaves = jax.tree.leaves_with_path(blank and _private(blank))
-    described = [(jax.tree_util.keystr(path), x.shape[1:], str(x.dtype)) for path, x in leaves]
-    return hashlib.sha256(repr(described).encode()).hexdigest()
+def _named_leaves(states: State | None) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(states and _private(states))
+    return {f"search.{jax.tree_util.keystr(p, simple=True, separator='.')}": x for p, x in leaves}
+
+
+def _form(rows: Any) -> tuple[tuple[int, ...], Any]:
+    """A stored search is used only if its arrays have the names and forms that the attack's do."""
+    rows = jax.eval_shape(jax.random.key_data, rows) if _is_key(rows) else rows
+    return rows.shape[1:], rows.dtype
 
 
 def _prefixed(prefix: str, arrays: Mapping[Any, np.ndarray]) -> dict[str, np.ndarray]:

@@ -25,13 +25,13 @@ class Watch:
 
     def __call__(self, images: Batch) -> np.ndarray:
         output = self._ask(images)
-        if self._may_ask_again and (unusable := ~self._usable(output)).any():
+        if self._may_ask_again and (unusable := ~self.usable(output)).any():
             output[unusable] = self._ask(images[unusable])
         informative = self._informative(output)
         if self._answered is None and informative.any():
             self._answered = images[informative][:1]
         # A model that has only ever given all classes one score may simply be constant.
-        suspect = informative if self._answered is not None else self._usable(output)
+        suspect = informative if self._answered is not None else self.usable(output)
         if self._may_ask_again and not suspect.all():
             self._require_working(images)
         self.queries -= len(images)
@@ -42,7 +42,7 @@ class Watch:
             works = self._informative(self._ask(self._answered))
         else:
             noise = np.random.default_rng(0).integers(256, size=images[:1].shape)
-            works = self._usable(self._ask(noise.astype(np.float32) / np.float32(255)))
+            works = self.usable(self._ask(noise.astype(np.float32) / np.float32(255)))
         if not works.all():
             raise ValueError("its answers have become unusable: NaN, no class, or all equal")
 
@@ -56,7 +56,8 @@ class Watch:
             )
         return output
 
-    def _usable(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
+    def usable(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
+        """Marks the rows that the driver would find valid."""
         rows = output.reshape(len(output), -1)
         if self._model.outputs == "labels":
             return np.all(rows >= 0, axis=1)
@@ -66,4 +67,4 @@ class Watch:
     def _informative(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
         rows = output.reshape(len(output), -1)
         varies = self._model.outputs == "labels" or np.any(rows != rows[:, :1], axis=1)
-        return self._usable(output) & varies
+        return self.usable(output) & varies

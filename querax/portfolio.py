@@ -131,9 +131,12 @@ class Portfolio(Attack[Search]):
     def round_size(self, shape: tuple[int, ...]) -> int | None:
         return 1 if all(member.round_size(shape) == 1 for member in self.members()) else None
 
+    def usual_round_size(self, shape: tuple[int, ...]) -> int | None:
+        return self.members()[SCORES].round_size(shape)
+
     def _whole_rounds(self, queries: Any, task: Task) -> Any:
         """Turns last whole rounds, so that all images of a batch end theirs together."""
-        size = self.members()[SCORES].round_size(task.source.shape) or 1
+        size = self.usual_round_size(task.source.shape) or 1
         return -(-queries // size) * size
 
     def init(self, task: Task) -> Search:

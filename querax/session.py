@@ -31,7 +31,7 @@ _COST_OF_COMPILING = 2e7
 
 
 class Interrupted(RuntimeError):
-    """A host model raised or broke down, and nothing is lost: `error.session.finish()` goes on from there.
+    """A host model raised or broke down. Nothing is lost: `error.session.finish()` goes on.
 
     Example:
         >>> failures = [ConnectionError("the service is down")]

@@ -72,6 +72,9 @@ class Wrapper(Attack[Wrapped]):
     def round_size(self, shape: tuple[int, ...]) -> int | None:
         return self.attack.round_size(shape)
 
+    def usual_round_size(self, shape: tuple[int, ...]) -> int | None:
+        return self.attack.usual_round_size(shape)
+
     def independent_queries(self, search: Wrapped, task: Task) -> Whole:
         return self.attack.independent_queries(search.inner, task)
 

@@ -57,7 +57,7 @@ def follow(page, heading=None, budget=400):
 def assert_fooled(run):
     rows = commands.read_run(run)
     assert "budget_spent" in set(rows.status[rows.found == "True"])
-    assert cli.main(["verify", run]) == 0
+    assert commands.verify(run) == 0
 
 
 @pytest.mark.parametrize("page", ["own-model.md", "step-functions.md", "new-attack.md"])

@@ -76,6 +76,12 @@ def sigmoid(scores):
     return 1 / (1 + np.exp(-scores))
 
 
+def noisy(deviation, seed=0):
+    """Returns the logits after fresh noise on the input."""
+    rng = np.random.default_rng(seed)
+    return lambda images: logits(images + rng.normal(0, deviation, images.shape))
+
+
 class Recorder:
     """A host model that keeps every row it is sent, and can fail on one call."""
 
@@ -187,6 +193,13 @@ def assert_fooled(result, images=None):
     images = pictures() if images is None else images
     assert result.found.all()
     assert np.all(ranking(result.adversarial)[:, 0] != ranking(images)[:, 0])
+
+
+def assert_most_draws_fooled(result, scores):
+    draws = np.stack([scores(result.adversarial).argmax(axis=1) for _ in range(41)])
+    assert result.is_random
+    assert result.found.all()
+    assert np.all(np.sum(draws != ranking(pictures())[:, 0], axis=0) > 20)
 
 
 def jax_model():

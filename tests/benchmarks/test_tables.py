@@ -16,7 +16,6 @@ import querax
 import toys
 from benchmarks import imprecise, runs, speed
 from benchmarks.__main__ import main
-from querax_experiments import cli
 
 ROOT = Path(__file__).parents[2]
 MODEL, SIMBA = "toys:exact", "simba:step_size=0.05"
@@ -84,7 +83,7 @@ def test_ratios_run_the_authors_cases_and_can_be_reported(measure):
     assert list(stored(0).history) != list(stored(1).history)
     used = {Path(r.image).name: (r.targets, Path(r.start).name) for r in stored(1).itertuples()}
     assert used == {case["image"]: (str(case["targets"][0]), case["start"]) for case in cases}
-    assert cli.main(["verify", str(next(Path("runs").glob("*/*/*/seed0")))]) == 0
+    assert commands.verify(next(Path("runs").glob("*/*/*/seed0"))) == 0
 
 
 def test_savings_are_written_to_the_page_and_not_measured_twice(measure):

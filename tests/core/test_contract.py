@@ -131,6 +131,44 @@ def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promoti
     np.testing.assert_array_equal(toys.ranking(states.best)[:, 0] != GOAL.labels, states.found)
 
 
+def test_stop_at_ends_each_image_at_its_first_result_within_that_distance(attack):
+    full = toys.run(attack)
+    result = toys.run(attack, stop_at=(enough := float(np.sort(full.distance)[2])))
+    for image in range(4):
+        within = (full.history.image == image) & (full.history.distance <= enough)
+        assert (result.status[image] == Status.CLOSE_ENOUGH) == within.any()
+        assert result.queries[image] == min([full.queries[image], *full.history.queries[within]])
+
+
+def test_only_the_pixels_of_the_mask_change(attack):
+    mask, recorder = np.zeros((8, 8), bool), toys.Recorder()
+    mask[1:, 2:] = True
+    result = toys.run(attack, toys.host(recorder), mask=mask, budget=600, check=False)
+    toys.assert_fooled(result)
+    outside = {row[~mask].tobytes() for row in recorder.rows}
+    assert outside == {image[~mask].tobytes() for image in IMAGES}
+
+
+@pytest.mark.slow
+def test_successes_on_a_random_model_fool_most_draws(attack):
+    model = toys.noisy(0.01)
+    with pytest.warns(UserWarning, match="random"):
+        result = toys.run(attack, toys.host(model), budget=2000)
+    toys.assert_most_draws_fooled(result, model)
+
+
+def test_the_scale_of_the_logits_does_not_matter(attack):
+    plain = toys.run(attack, toys.host_model(), budget=600)
+    for factor, shift in [(1e-6, 0), (1e-4, 0), (1e3, 0), (1, 1e2)]:
+        model = toys.host(
+            lambda x, a=factor, b=shift: np.float32(a * toys.logits(x) + b),
+            backward=lambda x, slopes, a=factor: toys.backward(x, a * slopes),
+        )
+        result = toys.run(attack, model, budget=600)
+        toys.assert_fooled(result)
+        assert np.exp(np.mean(np.log(result.distance / plain.distance))) < 1.3
+
+
 def test_nan_in_one_image_touches_no_other(attack):
     images = IMAGES.copy()
     images[0, 2, 3, 1] = np.nan
@@ -225,5 +263,7 @@ def test_a_label_only_attack_hears_nothing_but_the_decision(attack):
     if attack.needs_scores:
         with pytest.raises(ValueError, match="needs scores"):
             toys.run(attack, labels_only)
+    elif attack.accepts_scores:
+        toys.assert_fooled(toys.run(attack, labels_only))
     else:
         toys.assert_same(toys.run(attack, toys.host_model()), toys.run(attack, labels_only))

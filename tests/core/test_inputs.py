@@ -7,7 +7,7 @@ import pytest
 
 import querax
 import toys
-from gsbak_jax import GSBAK, AdaptiveGSBAK
+from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2
 from querax import Status
 from querax_experiments.catalog import ATTACKS
 from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
@@ -95,6 +95,7 @@ def test_scores_that_are_not_finite_never_count(attack, poison):
     result = toys.run(attack, toys.host(poisoned))
     assert not result.found.any()
     assert np.all(result.status[1:] == Status.INVALID_SCORES)
+    assert not result.attacked[1:].any()
     assert np.isfinite(result.adversarial).all()
 
 
@@ -225,7 +226,10 @@ def test_a_label_out_of_range_is_no_success_even_unchecked(attack):
         (toys.host(lambda x: toys.ranking(x)[:, 0]), "outputs='labels'"),
         (toys.host(toys.logits, outputs="labels"), "integers|needs scores"),
         (toys.host(lambda x: toys.logits(x)[:1]), "one row per image"),
-        (toys.host(lambda x: toys.logits(x) + np.random.default_rng().normal(size=6)), "random"),
+        (toys.host(lambda x: toys.ranking(x)[:, :5]), "outputs='labels'"),
+        (toys.host(lambda x: {"logits": toys.logits(x)}), "not a dict"),
+        (toys.host(lambda x: (toys.logits(x), x)), "not a tuple"),
+        (toys.host(lambda x: toys.noisy(0.01, None)(x - x.mean(axis=0) + 0.5)), "evaluation mode"),
         (toys.host(lambda x: toys.logits(x - x.mean(axis=0) + 0.5)), "rest of the batch"),
         ("resnet50", "callable"),
     ],
@@ -277,6 +281,10 @@ def test_a_host_model_may_overwrite_its_input(attack):
         ({"starts": IMAGES[:2]}, "starts"),
         ({"batch_size": 0}, "batch_size"),
         ({"width": 0}, "width"),
+        ({"stop_at": -1}, "stop_at"),
+        ({"mask": np.ones((8, 7))}, "mask must be shaped"),
+        ({"mask": np.full((8, 8), 0.5)}, "true and false"),
+        ({"mask": np.zeros((4, 8, 8))}, "allow some pixel"),
     ],
 )
 def test_bad_options_name_the_cause(options, cause):
@@ -298,7 +306,7 @@ def test_sparse_attacks_say_what_they_need(attack):
         toys.run(attack, images=IMAGES * 0.999, quantize=True)
 
 
-@pytest.mark.parametrize("attack", [AdaptiveGSBAK(), AdaptiveSparseEvo()])
+@pytest.mark.parametrize("attack", [AdaptiveGSBAK(), AdaptiveSparseEvo(), AutoL2()])
 def test_adaptive_attacks_send_a_strict_8_bit_model_nothing_else(attack):
     def strict(images):
         np.testing.assert_array_equal(np.round(images * 255) / np.float32(255), images)

@@ -62,7 +62,7 @@ def test_queries_that_were_sent_count_even_if_the_attack_stops_among_them():
             return jax.numpy.where(search.margin > -np.inf, querax.Status.STALLED, 0)
 
     recorder = toys.Recorder()
-    result = toys.run(Impatient(), toys.host(recorder), width=8, check=False)
+    result = toys.run(Impatient(), toys.host(recorder), width=8, batch_size=32, check=False)
     assert result.queries.tolist() == [9] * 4
     assert np.all(result.status == querax.Status.STALLED)
     assert len({row.tobytes() for row in recorder.rows}) == 36

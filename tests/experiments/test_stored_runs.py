@@ -58,6 +58,14 @@ def test_a_stored_run_reports_resumes_and_continues(name, tmp_path, capsys):
     assert "2 of 2 successes hold" in capsys.readouterr().out
 
 
+def test_a_search_of_format_1_goes_on_if_its_attack_has_not_changed(tmp_path):
+    run = copy("version1/gsbak", tmp_path)
+    assert attack(run) == 0
+    rows = read_run(run)
+    assert rows.first_boundary_queries.tolist() == ["80", "80"]
+    assert int(rows.boundary_points[1]) > 2
+
+
 def test_stored_diagnostics_stay_with_images_that_have_stopped(tmp_path):
     run = copy("version1/gsbak", tmp_path)
     stalled = {"state.status": np.array([querax.Status.STALLED])}

@@ -21,7 +21,7 @@ from querax_experiments.commands import usage
 from querax_experiments.data import datasets
 from querax_experiments.data.classes import Classes, read_class_names
 from querax_experiments.data.images import read_mask
-from querax_experiments.report import formats, outcomes, tables
+from querax_experiments.report import outcomes, remarks, tables
 from querax_experiments.runs import runner, shortfalls
 from querax_experiments.runs.classifier import load_classifier
 from querax_experiments.runs.manifest import Manifest, Settings
@@ -91,7 +91,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     stored = [(job, rows) for job in plan.jobs if len(rows := folder.rows(job))]
     has_verdict = [shortfalls.evaluated(rows).any() for _, rows in stored]
     if any(has_verdict):
-        print(formats.to_text(tables.summary(outcomes.read_runs([folder]))))
+        print(remarks.summary_with_remarks(outcomes.read_runs([folder])))
     print(
         f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}",
         flush=True,

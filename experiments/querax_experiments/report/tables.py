@@ -21,6 +21,8 @@ def describe_run(manifest: Manifest) -> str:
         facts.append(f"{guessed:,} model-labelled")
     if manifest.unreadable:
         facts.append(f"{len(manifest.unreadable):,} unreadable files left out")
+    if manifest.unanswered:
+        facts.append(f"{len(manifest.unanswered):,} left out for lack of a usable answer")
     return ", ".join([*facts, f"{manifest.settings.budget:,} queries for each"]) + "."
 
 

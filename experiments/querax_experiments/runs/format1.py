@@ -19,7 +19,7 @@ def manifest(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Keeps the results and drops the searches, which start again from the best images."""
+    """Keeps the results, and offers the searches. Those of attacks that have changed restart."""
     # With --quantize, the attack's state may lie inside that of the 8-bit search.
     search = {n.removeprefix("state.search.").removeprefix("inner."): a for n, a in arrays.items()}
     diagnostics = {name: search[name] for name in _DIAGNOSTICS if name in search}
@@ -27,7 +27,14 @@ def checkpoint(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         _MILESTONES, np.transpose(search.get("pixels_at", [])), strict=False
     ):
         diagnostics[f"iterate_pixels_at_{queries}"] = column
+    zeros, own = np.zeros_like(arrays["state.status"]), "state.search."
+    evidence = {"clearance": arrays["state.clearance"], "scale": np.ones(len(zeros), np.float32)}
+    evidence |= dict.fromkeys(("unusable", "repeats", "tally"), zeros)
     return {
+        **{f"search.0.{n.removeprefix(own)}": a for n, a in arrays.items() if n.startswith(own)},
+        **{f"search.1.{name}": column for name, column in evidence.items()},
+        "searching.images": np.arange(len(zeros)),
+        "searching.restarted_at": zeros,
         "queries": arrays["state.task.queries"],
         **{name: arrays[f"state.{name}"] for name in ("best", "distance", "status")},
         **{name: column for name, column in arrays.items() if name.startswith("history.")},

@@ -18,7 +18,7 @@ from tqdm import tqdm
 import querax
 from querax import inputs, memory
 from querax.answers import Outputs
-from querax.checks import Batch, _check_not_labels
+from querax.checks import Batch, require_not_labels
 from querax.levels import LEVELS
 from querax.models import Model
 from querax_experiments import catalog
@@ -116,7 +116,7 @@ def _draft(request: Request, is_random: bool) -> Manifest:
     sources, unreadable, unanswered = _survey(request, batch_size, is_random)
     image = _first_answered(request, sources)
     if model.outputs != "labels" and not is_random:
-        _check_not_labels(request.watched.outputs(image))
+        require_not_labels(request.watched.outputs(image))
     fingerprint = fingerprints.take(request.watched, image, is_random)
     names, classes = len(settings.class_names), len(fingerprint)
     if model.outputs != "labels" and names not in (0, classes):

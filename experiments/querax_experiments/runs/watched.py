@@ -45,7 +45,7 @@ class WatchedModel:
         """Returns each image's labels, best first. There are none if its answer is unusable."""
         rankings = []
         for draws in self.draws(images, is_random).swapaxes(0, 1):
-            usable = draws[self._watch._usable(draws)]
+            usable = draws[self._watch.usable(draws)]
             rankings.append(_consensus(rank_labels(usable, self.kind)) if len(usable) else [])
         return rankings
 
