@@ -51,8 +51,7 @@ class Iterate(NamedTuple):
     previous: Image  # The last point that had scores.
     velocity: Image
     step: Scalar
-    radius: Scalar  # The distance of `previous` from the source.
-    objective: Scalar  # There, in units of the deficit.
+    objective: Scalar  # At `previous`, in units of the deficit.
     promised: Scalar  # The gain that the slopes there predicted.
     walking: Flag  # Whether no centre has been adversarial yet.
     scout_length: Scalar
@@ -154,7 +153,6 @@ class AdaptiveGSBAK(Attack[Search]):
             previous=task.source,
             velocity=jnp.zeros_like(task.source),
             step=jnp.float32(parts.steps.first_step),
-            radius=zero,
             objective=zero,
             promised=zero,
             walking=jnp.asarray(True),
@@ -267,7 +265,7 @@ class AdaptiveGSBAK(Attack[Search]):
             walked, turned = (jnp.where(task.mask[..., None], x, 0) for x in (walked, turned))
         held = parts.holder.rescaled(turned, radius, centre.surplus / search.deficit, turn)
         point = jnp.clip(task.source + jnp.where(walking, walked, held), 0, 1)
-        measured = radius, objective, stride * slope
+        measured = objective, stride * slope
         new = Iterate(point, old.point, velocity, step, *measured, walking, old.scout_length)
         # Probes around a point without scores tell nothing, so the step to it is undone.
         return select(centre.valid, new, old._replace(point=old.previous)), turn

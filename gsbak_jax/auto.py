@@ -29,16 +29,20 @@ class AutoL2(Portfolio):
 
     norm = "l2"
     opening_queries = 20
+    forgiveness = (0.2, 0.03)
 
     def members(self) -> tuple[Attack, Attack]:
         return AdaptiveGSBAK(), voting.BoundaryVote()
 
-    def approach(self, search: Search, best: Scalar) -> Scalar:
-        iterate = search.iterate
-        # A walk that is already half as long as the best result will hardly beat it.
-        is_promising = (search.knowledge.travelled > 0) & (2 * iterate.radius < best)
+    def approach(self, search: Search) -> Scalar:
+        walked = jnp.where(search.knowledge.travelled > 0, 1 + search.iterate.objective, 0)
         # Its arrival earns one more turn, in which to shrink the perturbation.
-        return jnp.where(iterate.walking, jnp.where(is_promising, 1 + iterate.objective, 0), 2)
+        return jnp.where(search.iterate.walking, walked, 2)
+
+    def is_on_course(self, search: Search) -> Flag:
+        # Scores that are neither noisy nor coarse have led it to the boundary, and keep it there.
+        is_near = ~search.iterate.walking & (jnp.abs(search.iterate.objective) < 0.3)
+        return is_near & ~search.resolution.is_lengthened
 
     def has_bisected(self, search: voting.Search) -> Flag:
         return search.phase > voting.Phase.SEARCH

@@ -19,10 +19,10 @@ SCORES, LABELS = 0, 1
 # share of the largest margin seen.
 _LARGEST_JUMP = 0.03
 _TURN_SHARE = 0.15  # Of the queries so far.
-_FASTEST_PACE = 1.5
+_SLOWEST_PACE, _FASTEST_PACE = 0.1, 1.5
 _LEAD = 0.9  # A member is behind if the best distance is below this share of its own.
 _CLEAR_LEAD = 0.75
-_LEAST_APPROACH = 0.02
+_LEAST_APPROACH = 0.01
 
 
 class Record(NamedTuple):
@@ -46,25 +46,22 @@ class Turn(NamedTuple):
 
 
 class Margins(NamedTuple):
-    """The margins that have been seen nearest to the boundary, and farthest from it."""
+    """The last margins that a bisection saw on each side of the boundary, and the largest."""
 
-    highest_clean: Scalar
-    lowest_adversarial: Scalar
+    clean: Scalar
+    adversarial: Scalar
     largest: Scalar
 
     def after(self, answer: Answer) -> "Margins":
-        nearer = select(
-            answer.adversarial,
-            self._replace(lowest_adversarial=jnp.minimum(self.lowest_adversarial, answer.margin)),
-            self._replace(highest_clean=jnp.maximum(self.highest_clean, answer.margin)),
+        sides = select(
+            answer.adversarial, (self.clean, answer.margin), (answer.margin, self.adversarial)
         )
-        seen = nearer._replace(largest=jnp.maximum(self.largest, jnp.abs(answer.margin)))
-        return select(answer.valid, seen, self)
+        largest = jnp.maximum(self.largest, jnp.abs(answer.margin))
+        return select(answer.valid, Margins(*sides, largest), self)
 
     @property
     def jump(self) -> Flag:
-        gap = self.lowest_adversarial - self.highest_clean
-        return jnp.isfinite(gap) & (gap > _LARGEST_JUMP * self.largest)
+        return self.adversarial - self.clean > _LARGEST_JUMP * self.largest
 
 
 class Search(NamedTuple):
@@ -108,17 +105,20 @@ class Portfolio(Attack[Search]):
     def members(self) -> tuple[Attack, Attack]:
         """Returns the attack that hears scores, and the one that hears labels."""
 
-    def approach(self, search: Any, best: Scalar) -> Scalar:
+    def approach(self, search: Any) -> Scalar:
         """Says how far the score member has come towards a success: 0 at the source, 1 there.
 
         While this rises, it keeps the turn without improving on the best distance.
-        `best` is the best distance of both members.
         """
         return jnp.float32(0)
 
-    def has_bisected(self, search: Any) -> Flag | bool:
-        """Says whether the label member has queried close to the boundary, on both its sides."""
+    def is_on_course(self, search: Any) -> Flag | bool:
+        """Says whether the score member sees that its scores are sound. It then keeps the turn."""
         return False
+
+    def has_bisected(self, search: Any) -> Flag:
+        """Says whether the label member has queried close to the boundary, on both its sides."""
+        return jnp.asarray(False)
 
     def from_labels(self, opening_distance: Scalar, task: Task) -> Scalar:
         """Guesses where labels alone would be by now. Scores well below that keep the turn."""
@@ -152,7 +152,7 @@ class Portfolio(Attack[Search]):
             records=Record(jnp.full(2, infinity), jnp.full(2, self.first_pace, jnp.float32)),
             best=task.origin,
             turn=Turn(member, jnp.int32(0), jnp.int32(began + opening), infinity, zero, zero > 0),
-            margins=Margins(-infinity, infinity, zero),
+            margins=Margins(zero, zero, zero),
             approach=zero,
             opening_distance=zero,
             trusts_scores=jnp.asarray(True),
@@ -219,11 +219,16 @@ class Portfolio(Attack[Search]):
 
     def tell(self, search: Search, task: Task, query: Image, answer: Answer | Flag) -> Search:
         turn, is_candidate = search.turn, self.is_candidate(search)
+        if isinstance(answer, Answer):
+            is_past = self.has_bisected(search.searches[LABELS])
+            search = search._replace(
+                margins=select(is_past, search.margins, search.margins.after(answer))
+            )
         search = self._each("tell", search, task, query, answer, only=self._acting(search))
         moving = [turn.resumes & (turn.member == member) for member in (SCORES, LABELS)]
         search = self._each("resume", search, task, query, answer, only=moving)
         search = self._note(search, task, query, answer, turn.member, is_candidate)
-        approach = self.approach(search.searches[SCORES], jnp.min(search.records.distance))
+        approach = self.approach(search.searches[SCORES])
         search = search._replace(
             turn=turn._replace(resumes=jnp.asarray(False)),
             approach=jnp.maximum(search.approach, approach),
@@ -237,7 +242,6 @@ class Portfolio(Attack[Search]):
     ) -> Search:
         """Keeps what the driver would record as a success."""
         if isinstance(answer, Answer):
-            search = search._replace(margins=search.margins.after(answer))
             answer = answer.margin > answer.clearance
         counts &= answer & (is_8_bit(query) if task.quantize else True)
         distance = jnp.where(counts, self.distance.between(query, task.source), jnp.inf)
@@ -260,12 +264,14 @@ class Portfolio(Attack[Search]):
         growth = jnp.log(jnp.float32(task.queries + 1) / jnp.float32(jnp.maximum(turn.began, 1)))
         best = jnp.min(distances)
         fall = jnp.where(best < turn.first_distance, jnp.log(turn.first_distance / best), 0)
-        pace = jnp.minimum(fall / growth, _FASTEST_PACE)
+        is_approaching = search.approach > turn.first_approach + _LEAST_APPROACH
+        pace = jnp.clip(fall / growth, jnp.where(is_approaching, self.first_pace, 0), _FASTEST_PACE)
         rival = jnp.minimum(self.from_labels(search.opening_distance, task), distances[LABELS])
         is_promising = (turn.member == SCORES) & (
-            (search.approach > turn.first_approach + _LEAST_APPROACH)
+            is_approaching
             | (distances[SCORES] < _CLEAR_LEAD * rival)
             | (pace > paces[LABELS])
+            | (self.is_on_course(search.searches[SCORES]) & (paces[SCORES] > _SLOWEST_PACE))
         )
         forgiven = paces + growth * jnp.float32(self.forgiveness)
         # One slow turn may be bad luck, so the earlier ones count for half.
