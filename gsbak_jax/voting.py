@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool
 
 from gsbak_jax import dct
 from querax import Attack, Status, Task, select, when
-from querax.distances import length, unit
+from querax.distances import dot, length, unit
 from querax.status import first_status
 from querax.types import Count, Flag, Image, Key, Real, Scalar
 
-_FIRST_NOISE, _NOISE_GROWTH, _MOST_NOISE_DRAWS = 0.02, 1.6, 500
+_FIRST_NOISE, _NOISE_GROWTH, _NOISE_LEVELS, _MOST_NOISE_DRAWS = 0.02, 1.4, 10.3, 500
 _FIRST_TOLERANCE = 2e-3  # Close enough to show whether scores jump at the boundary.
 _MOST_SEARCH_QUERIES, _MOST_HALVINGS = 16, 3
 _ECHOES = 4  # On a random model, so many of a round's probes repeat its first ones.
@@ -57,6 +57,8 @@ class Search(NamedTuple):
     answered: Count  # In this phase.
     direction: Image  # Of the perturbation, at length 1.
     old_direction: Image  # Before the last turn.
+    old_radius: Scalar
+    best_turn: Scalar  # The tangent of the angle that would have served the last rounds best.
     ray: Ray
     best_radius: Scalar
     caution: Scalar  # On a random model, the factor on the radius that makes a result hold.
@@ -96,6 +98,8 @@ class BoundaryVote(Attack[Search]):
             answered=jnp.int32(0),
             direction=unit(offset),
             old_direction=unit(offset),
+            old_radius=length(offset),
+            best_turn=one,
             ray=_towards_the_source(offset),
             best_radius=jnp.float32(jnp.inf),
             caution=one,
@@ -154,7 +158,9 @@ class BoundaryVote(Attack[Search]):
         reduction = max(1, min(task.source.shape[:2]) // 56)
         key = jax.random.fold_in(search.round_key, index)
         noise = reduction * dct.low_frequency_noise(key, task.source.shape, reduction)
-        growing = _FIRST_NOISE * _NOISE_GROWTH ** jnp.minimum(index, 10).astype(jnp.float32)
+        # A model may give pure noise the source's class, so lesser noise keeps being tried.
+        level = jnp.float32(index) % _NOISE_LEVELS + jnp.float32(index) / 100
+        growing = _FIRST_NOISE * _NOISE_GROWTH**level
         probing = self._probe_share(search, task) * search.ray.radius / _root_of_size(task)
         radius = jnp.select(
             [seeking, voting, search.phase == Phase.CONFIRM],
@@ -205,7 +211,12 @@ class BoundaryVote(Attack[Search]):
         share, blur = jnp.mean(search.votes, dtype=jnp.float32), self._blur(search, task)
         # Votes that all agree say nothing about the direction.
         information = 4 * share * (1 - share)
-        angle = self.angle * information * jax.lax.rsqrt(jnp.float32(search.rounds + 2))
+        angle, best_turn = (
+            self.angle * jax.lax.rsqrt(jnp.float32(search.rounds + 2)),
+            _best_turn(search),
+        )
+        # The estimate is noisy, so it counts only as much as the schedule, or not at all.
+        angle = information * (angle if task.is_random else jnp.sqrt(1.3 * angle * best_turn))
         least = search.least_deviation
         if task.is_random:
             flips = jnp.mean(search.votes[:_ECHOES] != search.votes[-_ECHOES:], dtype=jnp.float32)
@@ -214,6 +225,8 @@ class BoundaryVote(Attack[Search]):
         probe_shift = search.probe_shift * jnp.exp(blur * (0.5 - share))
         return _entering(Phase.TURN, search)._replace(
             old_direction=search.direction,
+            old_radius=search.ray.radius,
+            best_turn=best_turn,
             direction=unit(search.direction + angle * unit(search.signed_sum)),
             ray=Ray.at((1 + 1.5 * blur) * search.ray.radius, blur + jnp.log1p(angle**2) / 2),
             signed_sum=jnp.zeros_like(search.signed_sum),
@@ -229,6 +242,16 @@ class BoundaryVote(Attack[Search]):
 
 def _entering(phase: Phase | Count, search: Search) -> Search:
     return search._replace(phase=jnp.int32(phase), answered=jnp.int32(0))
+
+
+def _best_turn(search: Search) -> Scalar:
+    """On a flat boundary, what a turn did to the radius tells which turn would have been best."""
+    cosine = jnp.clip(dot(search.direction, search.old_direction), 0.1, 0.9999)
+    latest = (search.old_radius / search.ray.radius - cosine) / jnp.sqrt(1 - cosine**2)
+    mean = 0.6 * search.best_turn + 0.4 * jnp.clip(
+        latest, 0.3 * search.best_turn, 3 * search.best_turn
+    )
+    return jnp.where(search.rounds > 0, jnp.clip(mean, 0.02, 1.5), search.best_turn)
 
 
 def _towards_the_source(offset: Image) -> Ray:

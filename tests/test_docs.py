@@ -60,7 +60,9 @@ def assert_fooled(run):
     assert commands.verify(run) == 0
 
 
-@pytest.mark.parametrize("page", ["own-model.md", "step-functions.md", "new-attack.md", "defended.md"])
+@pytest.mark.parametrize(
+    "page", ["own-model.md", "step-functions.md", "new-attack.md", "defended.md"]
+)
 @pytest.mark.filterwarnings("ignore:the model is random")
 def test_the_examples_run(page):
     assert not any(follow(page))

@@ -18,12 +18,14 @@ from sparseevo_jax.baselines import L0HSJA
 IMAGES = toys.pictures()
 GOAL = querax.untargeted(toys.ranking(IMAGES)[:, 0])
 KEYS = jax.random.split(toys.KEY, 4)
+# Three devices do not divide four images. Most tests share this program, or the host model's.
+run = functools.partial(toys.run, devices=jax.devices())
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7, 101])
 def test_the_model_sees_exactly_the_reported_queries(attack, budget):
     recorder = toys.Recorder()
-    result = toys.run(attack, toys.host(recorder), budget=budget)
+    result = run(attack, toys.host(recorder), budget=budget)
     assert len(recorder.rows) == result.queries.sum() + result.check_queries
     assert result.check_queries <= 19
     assert np.all(result.queries <= budget)
@@ -33,7 +35,7 @@ def test_the_model_sees_exactly_the_reported_queries(attack, budget):
 
 def test_queries_stay_in_the_box_and_the_result_is_one_of_them(attack):
     images, recorder = np.round(IMAGES), toys.Recorder()
-    result = toys.run(attack, toys.host(recorder), images)
+    result = run(attack, toys.host(recorder), images)
     rows = np.stack(recorder.rows)
     chex.assert_type(rows, np.float32)
     assert rows.min() >= 0
@@ -43,7 +45,7 @@ def test_queries_stay_in_the_box_and_the_result_is_one_of_them(attack):
 
 
 def test_results_meet_the_goal_at_the_reported_distance(attack):
-    result = toys.run(attack)
+    result = run(attack)
     toys.assert_fooled(result)
     change = (result.adversarial - IMAGES).reshape(4, -1, 3)
     measured = {
@@ -55,9 +57,9 @@ def test_results_meet_the_goal_at_the_reported_distance(attack):
 
 
 def test_a_short_run_is_a_prefix_of_a_long_one(attack):
-    long = toys.run(attack, budget=600)
+    long = run(attack, budget=600)
     for budget in (1, 40, 257):
-        short = toys.run(attack, budget=budget)
+        short = run(attack, budget=budget)
         np.testing.assert_array_equal(short.distance, long.distance_at(budget))
     np.testing.assert_array_equal(long.distance, long.distance_at(600))
 
@@ -66,8 +68,8 @@ def test_a_larger_budget_continues_a_finished_run_and_repeats_no_query(attack):
     recorder = toys.Recorder()
     first = toys.session(attack, toys.host(recorder), budget=9, keep_searches=True, check=False)
     first.finish()
-    result = toys.run(attack, toys.host(recorder), checkpoint=first.checkpoint(), check=False)
-    toys.assert_same(result, toys.run(attack, toys.host_model()))
+    result = run(attack, toys.host(recorder), checkpoint=first.checkpoint(), check=False)
+    toys.assert_same(result, run(attack, toys.host_model()))
     assert len(recorder.rows) == result.queries.sum()
 
 
@@ -75,35 +77,28 @@ def test_a_lost_search_starts_again_from_the_best_image(attack):
     first, recorder = toys.session(attack, toys.host_model(), budget=100), toys.Recorder()
     before = first.finish()
     kept = {name: array for name, array in first.checkpoint().items() if "search" not in name}
-    result = toys.run(attack, toys.host(recorder), budget=400, checkpoint=kept, check=False)
+    result = run(attack, toys.host(recorder), budget=400, checkpoint=kept, check=False)
     toys.assert_fooled(result)
     assert len(recorder.rows) == result.queries.sum() - before.queries.sum()
     np.testing.assert_array_equal(result.distance_at(100), before.distance)
-    assert np.all(result.distance <= 1.5 * toys.run(attack, budget=400).distance)
+    assert np.all(result.distance <= 1.5 * run(attack, budget=400).distance)
 
 
-def test_a_wide_host_run_asks_what_a_narrow_jitted_one_does(attack):
-    toys.assert_close(toys.run(attack, budget=100), toys.run(attack, toys.host_model(), budget=100))
-
-
-def test_sharded_runs_agree_on_a_count_that_does_not_divide(attack):
-    sharded = toys.run(attack, devices=jax.devices(), budget=100)
-    toys.assert_close(sharded, toys.run(attack, budget=100))
+def test_a_wide_host_run_asks_what_a_narrow_sharded_one_does(attack):
+    toys.assert_close(run(attack, budget=100), run(attack, toys.host_model(), budget=100))
 
 
 def test_shuffled_images_give_the_same_results(attack):
     order = [2, 0, 3, 1]
-    toys.assert_same(toys.run(attack), toys.run(attack, images=IMAGES[order]), order)
+    toys.assert_same(run(attack), run(attack, images=IMAGES[order]), order)
 
 
 def test_ids_and_keys_decide_the_randomness(attack):
     images = IMAGES[[1, 1, 1, 1]]
-    first, twin, *others = toys.run(attack, images=images, ids=["a", "a", "b", 7]).adversarial
+    first, twin, *others = run(attack, images=images, ids=["a", "a", "b", 7]).adversarial
     np.testing.assert_array_equal(first, twin)
     assert any(np.any(other != first) for other in others)
-    assert np.any(
-        toys.run(attack).adversarial != toys.run(attack, key=jax.random.key(1)).adversarial
-    )
+    assert np.any(run(attack).adversarial != run(attack, key=jax.random.key(1)).adversarial)
 
 
 def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promotion(attack):
@@ -132,39 +127,43 @@ def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promoti
 
 
 def test_stop_at_ends_each_image_at_its_first_result_within_that_distance(attack):
-    full = toys.run(attack)
-    result = toys.run(attack, stop_at=(enough := float(np.sort(full.distance)[2])))
+    full = run(attack)
+    result = run(attack, stop_at=(enough := float(np.sort(full.distance)[2])))
     for image in range(4):
         within = (full.history.image == image) & (full.history.distance <= enough)
         assert (result.status[image] == Status.CLOSE_ENOUGH) == within.any()
         assert result.queries[image] == min([full.queries[image], *full.history.queries[within]])
 
 
-def test_only_the_pixels_of_the_mask_change(attack):
-    mask, recorder = np.zeros((8, 8), bool), toys.Recorder()
-    mask[1:, 2:] = True
-    result = toys.run(attack, toys.host(recorder), mask=mask, budget=600, check=False)
-    toys.assert_fooled(result)
-    outside = {row[~mask].tobytes() for row in recorder.rows}
-    assert outside == {image[~mask].tobytes() for image in IMAGES}
+def test_a_mask_8_bit_results_and_several_labels_work_together(attack):
+    mask, recorder, labels = np.zeros((8, 8), bool), toys.Recorder(), toys.ranking(IMAGES)[:, :2]
+    mask[1:, 1:], labels[[0, 2], 1] = True, -1
+    goal, options = querax.untargeted(labels, k=2), {"mask": mask, "quantize": True, "check": False}
+    result = run(attack, toys.host(recorder), goal=goal, budget=1500, **options)
+    assert result.found.all()
+    for top, row in zip(toys.ranking(result.adversarial)[:, :2], labels, strict=True):
+        assert not set(top) & set(row)
+    assert {row[~mask].tobytes() for row in recorder.rows} == {x[~mask].tobytes() for x in IMAGES}
+    np.testing.assert_array_equal(np.round(result.adversarial * 255) / 255, result.adversarial)
+    assert len(recorder.rows) == result.queries.sum()
 
 
 @pytest.mark.slow
 def test_successes_on_a_random_model_fool_most_draws(attack):
     model = toys.noisy(0.01)
     with pytest.warns(UserWarning, match="random"):
-        result = toys.run(attack, toys.host(model), budget=2000)
+        result = run(attack, toys.host(model), budget=2000)
     toys.assert_most_draws_fooled(result, model)
 
 
 def test_the_scale_of_the_logits_does_not_matter(attack):
-    plain = toys.run(attack, toys.host_model(), budget=600)
+    plain = run(attack, toys.host_model(), budget=600)
     for factor, shift in [(1e-6, 0), (1e-4, 0), (1e3, 0), (1, 1e2)]:
         model = toys.host(
             lambda x, a=factor, b=shift: np.float32(a * toys.logits(x) + b),
             backward=lambda x, slopes, a=factor: toys.backward(x, a * slopes),
         )
-        result = toys.run(attack, model, budget=600)
+        result = run(attack, model, budget=600)
         toys.assert_fooled(result)
         assert np.exp(np.mean(np.log(result.distance / plain.distance))) < 1.3
 
@@ -172,30 +171,39 @@ def test_the_scale_of_the_logits_does_not_matter(attack):
 def test_nan_in_one_image_touches_no_other(attack):
     images = IMAGES.copy()
     images[0, 2, 3, 1] = np.nan
-    result = toys.run(attack, images=images, goal=GOAL)
+    result = run(attack, images=images, goal=GOAL)
     assert (result.status[0], result.queries[0]) == (Status.INVALID_INPUT, 0)
     assert not result.found[0]
     chex.assert_tree_all_finite(result.adversarial)
-    toys.assert_same(result, toys.run(attack), slice(1, 4), slice(1, 4))
+    toys.assert_same(result, run(attack), slice(1, 4), slice(1, 4))
 
 
-def test_successes_hold_in_floating_point_and_new_values_do_not_recompile(attack):
-    def network(layers, images):
-        return jax.nn.relu((images.reshape(len(images), -1) - 0.5) @ layers[0]) @ layers[1] / 4
-
-    chex.clear_trace_counter()
-    apply = chex.assert_max_traces(network, n=1)
+def test_new_settings_weights_images_and_budgets_do_not_recompile(attack, caplog):
+    first = run(attack)
     numbers = {name: x for name, x in vars(attack).items() if isinstance(x, float) and x != 1}
     other = dataclasses.replace(attack, **{n: jnp.float32(0.99 * x) for n, x in numbers.items()})
-    for seed, settings, budget in [(0, attack, 1500), (1, other, 1400)]:
-        rng, images = np.random.default_rng(seed), toys.pictures(16, seed=seed)
-        layers = [rng.normal(size=s).astype(np.float32) for s in [(192, 300), (300, 6)]]
-        labels, model = network(layers, images).argmax(axis=1), querax.JaxModel(apply, layers)
-        options = {"budget": budget, "check": False, "batch_size": 4}
-        result = toys.run(settings, model, images, querax.untargeted(labels), **options)
-        assert result.found.all()
-        for image, label in zip(result.adversarial, labels, strict=True):
-            assert network(layers, image[None]).argmax() != label
+    with jax.log_compiles():
+        second = run(other, toys.exact(seed=2), toys.pictures(seed=2), GOAL, budget=77)
+    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+    assert np.any(first.distance != second.distance)
+
+
+def test_successes_hold_at_another_batch_size_in_floating_point(attack):
+    rng = np.random.default_rng(0)
+    first, second = (rng.normal(size=s).astype(np.float32) for s in [(192, 300), (300, 6)])
+
+    def hidden(images):
+        return np.maximum((images.reshape(len(images), -1) - 0.5) @ first, 0)
+
+    def backward(images, slopes):
+        return (((slopes @ second.T) * (hidden(images) > 0)) @ first.T).reshape(images.shape) / 4
+
+    model = toys.host(lambda images: hidden(images) @ second / 4, backward=backward)
+    labels = model(IMAGES).argmax(axis=1)
+    result = run(attack, model, goal=querax.untargeted(labels), budget=1500)
+    assert result.found.all()
+    for image, label in zip(result.adversarial, labels, strict=True):
+        assert model(image[None]).argmax() != label
 
 
 def test_the_state_does_not_grow_with_the_budget(attack):
@@ -235,35 +243,37 @@ def test_targeted_goals_are_met(attack, k):
     assert np.all(result.distance < share * result.distance_at(2))
 
 
+@pytest.mark.slow
 def test_every_true_label_leaves_the_top_k_and_padding_is_no_label(attack):
     labels = toys.ranking(IMAGES)[:, :2]
     labels[[0, 2], 1] = -1
-    result = toys.run(attack, goal=querax.untargeted(labels, k=2), budget=800)
+    result = run(attack, goal=querax.untargeted(labels, k=2), budget=800)
     assert result.found.all()
     for top, row in zip(toys.ranking(result.adversarial)[:, :2], labels, strict=True):
         assert not set(top) & set(row)
     labels[[0, 2], 1] = labels[[0, 2], 0]
     labels[[0, 2], 0] = -1
-    toys.assert_same(result, toys.run(attack, goal=querax.untargeted(labels, k=2), budget=800))
+    toys.assert_same(result, run(attack, goal=querax.untargeted(labels, k=2), budget=800))
 
 
+@pytest.mark.slow
 def test_quantized_results_are_8_bit_counted_and_adversarial(attack):
     recorder = toys.Recorder()
-    result = toys.run(attack, toys.host(recorder), budget=500, quantize=True)
+    result = run(attack, toys.host(recorder), budget=500, quantize=True)
     stored = np.round(result.adversarial * 255).astype(np.uint8)
     np.testing.assert_array_equal(stored.astype(np.float32) / 255, result.adversarial)
     toys.assert_fooled(result)
     assert len(recorder.rows) == result.queries.sum() + result.check_queries
     assert {image.tobytes() for image in result.adversarial} <= {r.tobytes() for r in recorder.rows}
-    assert np.mean(result.distance / toys.run(attack, budget=500).distance) < 1.5
+    assert np.mean(result.distance / run(attack, budget=500).distance) < 1.5
 
 
 def test_a_label_only_attack_hears_nothing_but_the_decision(attack):
     labels_only = toys.host(lambda images: toys.ranking(images)[:, 0], outputs="labels")
     if attack.needs_scores:
         with pytest.raises(ValueError, match="needs scores"):
-            toys.run(attack, labels_only)
+            run(attack, labels_only)
     elif attack.accepts_scores:
-        toys.assert_fooled(toys.run(attack, labels_only))
+        toys.assert_fooled(run(attack, labels_only))
     else:
-        toys.assert_same(toys.run(attack, toys.host_model()), toys.run(attack, labels_only))
+        toys.assert_same(run(attack, toys.host_model()), run(attack, labels_only))
