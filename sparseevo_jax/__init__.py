@@ -1,7 +1,8 @@
-"""Label-only attacks that seek the fewest changed pixels."""
+"""Attacks that seek the fewest changed pixels."""
 
 from querax import init, step
 from sparseevo_jax.adaptive import AdaptiveSparseEvo
+from sparseevo_jax.auto import AutoL0
 from sparseevo_jax.sparseevo import SparseEvo
 
-__all__ = ["AdaptiveSparseEvo", "SparseEvo", "init", "step"]
+__all__ = ["AdaptiveSparseEvo", "AutoL0", "SparseEvo", "init", "step"]

@@ -111,16 +111,17 @@ class AdaptiveSparseEvo(Attack[Search]):
     def _rearrangement(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
         changed = changed_pixels(image, task.source)
         suspect = masks.highest_one(noise - _NOISE * search.blame, changed)
-        return moves.rearranged(task.key, image, task.source, changed, suspect, noise)
+        return moves.rearranged(task, image, changed, suspect, noise)
 
     def _scatter(self, image: Image, search: Search, task: Task, noise: Field) -> Image:
         """Sets random pixels, mostly central ones, to colours far from their own."""
         ranks = -moves.centre_preference(*noise.shape) - noise
         wanted = _FIRST_SCATTER * _SCATTER_GROWTH ** search.scatters.astype(jnp.float32)
         count = jnp.minimum(wanted, 2 * noise.size).astype(jnp.int32)
-        chosen = masks.lowest(ranks, jnp.ones(noise.shape, bool), count)
-        # If covering the whole image has failed, the farthest colours are not the answer.
-        contrast = jnp.where(count > noise.size, 0.5, self.contrast)
+        changeable = masks.changeable(task)
+        chosen = masks.lowest(ranks, changeable, count)
+        # If covering every pixel has failed, the farthest colours are not the answer.
+        contrast = jnp.where(count > pixel_count(changeable), 0.5, self.contrast)
         far = (
             jax.random.bits(task.key, task.source.shape, jnp.uint8).astype(jnp.float32)
             < 256 * contrast

@@ -4,13 +4,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from querax import Task
 from querax.control import repeat
-from querax.pixels import cutoff, pixel_count
+from querax.pixels import cutoff, largest, pixel_count
 from querax.types import Count, Field, Key, Mask, Real, Scalar
 
 _BISECTIONS = 16
 # The paper has settings for 32x32 and for 224x224 images; this lies between them.
 SMALL_IMAGE_PIXELS = 85 * 85
+
+
+def changeable(task: Task) -> Mask:
+    """Marks the pixels that may change."""
+    return jnp.ones(task.source.shape[:2], bool) if task.mask is None else task.mask
 
 
 def place(values: Field | Mask) -> tuple[Count, Count]:
@@ -60,6 +66,12 @@ def lowest(ranks: Field, mask: Mask, count: Count) -> Mask:
     masked = jnp.where(mask, ranks, jnp.inf)
     first = jnp.int32(0), jnp.min(masked), jnp.max(ranks, where=mask, initial=-jnp.inf)
     return mask & (masked <= repeat(lambda carry: carry[0] < _BISECTIONS, halve, first, count)[2])
+
+
+def highest(ranks: Field, mask: Mask, count: Count) -> Mask:
+    """Marks exactly `count` pixels of `mask`, those that rank highest, or all if it has fewer."""
+    least = jnp.min(ranks, where=mask, initial=0)
+    return mask & largest(jnp.where(mask, ranks - least + 1, 0), count)
 
 
 def highest_one(ranks: Field, mask: Mask) -> Mask:

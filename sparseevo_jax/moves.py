@@ -1,4 +1,4 @@
-"""The changes that AdaptiveSparseEvo tries on an image."""
+"""The changes that the adaptive sparse attacks try on an image."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from querax.types import Field, Image, Key, Mask, Scalar
+from querax import Task
+from querax.types import Field, Image, Key, Mask, Real, Scalar
 from sparseevo_jax import masks
 
 _SHARPENING = 0.6
@@ -28,13 +29,13 @@ def centre_preference(height: int, width: int) -> Field:
     return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * _SPREAD**2)
 
 
-def _closeness(pixel: Mask) -> Field:
+def closeness(pixel: Mask, reach: Real = _REACH) -> Field:
     """Returns the logarithm of a narrow Gaussian around the one marked pixel."""
     rows, columns = (
         (jnp.arange(side, dtype=jnp.int32) - centre).astype(jnp.float32)
         for side, centre in zip(pixel.shape, masks.place(pixel), strict=True)
     )
-    return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * _REACH**2)
+    return -(rows[:, None] ** 2 + columns[None] ** 2) / (2 * reach**2)
 
 
 def patchwise(noise: Field, key: Key) -> Field:
@@ -59,19 +60,18 @@ def sharpened(image: Image) -> Image:
     return image + _SHARPENING * (image - blurred / _BLUR_SIDE**2)
 
 
-def rearranged(
-    key: Key, image: Image, source: Image, changed: Mask, pixel: Mask, noise: Field
-) -> Image:
+def rearranged(task: Task, image: Image, changed: Mask, pixel: Mask, noise: Field) -> Image:
     """Changes one `pixel` and keeps the count. It takes a colour at the cube's corners.
 
     With equal chances the pixel has a channel flipped, moves a little, moves close to
     another changed pixel, whose colour it takes half of the time, or jumps anywhere.
     """
-    kind, copies, channel = jax.random.uniform(key, (3,), jnp.float32)
+    source = task.source
+    kind, copies, channel = jax.random.uniform(task.key, (3,), jnp.float32)
     flips, steps, jumps = kind < 1 / 4, kind < 2 / 4, kind >= 3 / 4
     anchor = jnp.where(steps, pixel, masks.highest_one(noise[::-1, ::-1], changed))
-    preference = jnp.where(jumps, centre_preference(*noise.shape), _closeness(anchor))
-    neighbour = masks.highest_one(noise[::-1] + preference, ~changed)
+    preference = jnp.where(jumps, centre_preference(*noise.shape), closeness(anchor))
+    neighbour = masks.highest_one(noise[::-1] + preference, masks.changeable(task) & ~changed)
     flips |= ~jnp.any(neighbour)
     destination = jnp.where(flips, pixel, neighbour)
 
@@ -84,11 +84,12 @@ def rearranged(
         colour_at(anchor, image),
         colour_at(destination, farthest_colours(source)),
     )
-    colour = jnp.where(flips, jnp.where(_one_of(len(own), channel), 1 - own, own), moved)
+    colour = jnp.where(flips, jnp.where(one_of(len(own), channel), 1 - own, own), moved)
     return jnp.where(
         destination[..., None], colour[None, None], jnp.where(pixel[..., None], source, image)
     )
 
 
-def _one_of(count: int, draw: Scalar) -> Bool[Array, " count"]:
+def one_of(count: int, draw: Scalar) -> Bool[Array, " count"]:
+    """Marks the one of `count` places that a uniform `draw` falls on."""
     return jnp.arange(count, dtype=jnp.int32) == (draw * count).astype(jnp.int32)

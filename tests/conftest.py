@@ -22,6 +22,8 @@ def private_program_cache(tmp_path_factory):
 # The baselines' lengths are set for 224x224 images, and the toys have 8x8.
 TOY_SETTINGS = {
     "square": {"radius": 1.0, "schedule_queries": 1000},
+    "fmn": {"steps": 500},
+    "brusle": {"pixels": 24},
     "simba": {"step_size": 0.05},
     "ppba": {"step_size": 0.005},
 }

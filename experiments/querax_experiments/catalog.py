@@ -6,14 +6,15 @@ import json
 from typing import Any
 
 from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2
-from gsbak_jax.baselines import CGBA, PPBA, SimBA, Square
+from gsbak_jax.baselines import CGBA, FMN, PPBA, SimBA, Square
 from querax import Attack
 from querax_experiments import user_code
-from sparseevo_jax import AdaptiveSparseEvo, SparseEvo
-from sparseevo_jax.baselines import L0HSJA, PGD0, Pointwise
+from sparseevo_jax import AdaptiveSparseEvo, AutoL0, SparseEvo
+from sparseevo_jax.baselines import L0HSJA, PGD0, BruSLeAttack, Pointwise
 
 ATTACKS: dict[str, Any] = {
     "auto_l2": AutoL2,
+    "auto_l0": AutoL0,
     "adaptive_gsbak": AdaptiveGSBAK,
     "adaptive_sparseevo": AdaptiveSparseEvo,
     "gsbak": GSBAK,
@@ -22,6 +23,8 @@ ATTACKS: dict[str, Any] = {
     "simba": SimBA,
     "ppba": PPBA,
     "cgba": CGBA,
+    "fmn": FMN,
+    "brusle": BruSLeAttack,
     "pointwise": Pointwise,
     "pgd0": PGD0,
     "l0_hsja": L0HSJA,

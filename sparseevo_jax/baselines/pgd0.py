@@ -101,9 +101,10 @@ class PGD0(Attack[Search]):
     def init(self, task: Task) -> Search:
         zero, most = jnp.int32(0), jnp.int32(self._plan(task).most_pixels)
         search = Search(task.source, zero, zero, most, jnp.asarray(False))
-        point = self.distance.project(
-            _random_image(task.source, task.key), task.source, self._pixels(search)
-        )
+        return self._moved_to(_random_image(task.source, task.key), search, task)
+
+    def _moved_to(self, wanted: Image, search: Search, task: Task) -> Search:
+        point = self.distance.project(task.confine(wanted), task.source, self._pixels(search))
         return search._replace(point=point)
 
     def ask(self, search: Search, task: Task) -> Image:
@@ -124,10 +125,8 @@ class PGD0(Attack[Search]):
         typical = jnp.maximum(jnp.mean(jnp.abs(answer.gradient)), 1e-30)
         stepped = query + (plan.step_size / typical) * answer.gradient
         wanted = when(ended, _random_image, stepped, task.key)
-        return search._replace(
-            point=self.distance.project(wanted, task.source, self._pixels(search)),
-            steps=jnp.where(ended, 0, search.steps + 1),
-        )
+        search = search._replace(steps=jnp.where(ended, 0, search.steps + 1))
+        return self._moved_to(wanted, search, task)
 
     def status(self, search: Search) -> Count:
         gap = search.enough - search.too_few

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import querax
 import toys
+from gsbak_jax.baselines import FMN
 from querax import Status, loop
 from sparseevo_jax.baselines import L0HSJA
 
@@ -97,8 +98,10 @@ def test_ids_and_keys_decide_the_randomness(attack):
     images = IMAGES[[1, 1, 1, 1]]
     first, twin, *others = run(attack, images=images, ids=["a", "a", "b", 7]).adversarial
     np.testing.assert_array_equal(first, twin)
-    assert any(np.any(other != first) for other in others)
-    assert np.any(run(attack).adversarial != run(attack, key=jax.random.key(1)).adversarial)
+    is_random = not isinstance(attack, FMN)
+    assert any(np.any(other != first) for other in others) == is_random
+    rekeyed = run(attack, key=jax.random.key(1))
+    assert np.any(run(attack).adversarial != rekeyed.adversarial) == is_random
 
 
 def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promotion(attack):

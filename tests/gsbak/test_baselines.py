@@ -6,7 +6,7 @@ import scipy.fft
 
 import querax
 import toys
-from gsbak_jax.baselines import CGBA, PPBA, SimBA, Square, simba
+from gsbak_jax.baselines import CGBA, FMN, PPBA, SimBA, Square, simba
 from querax import Status
 
 
@@ -100,3 +100,32 @@ def test_cgba_reaches_the_optimum_and_stays_clear_of_the_boundary(search, target
     assert np.all((result.distance > optimum) & (result.distance < 1.05 * optimum))
     lead, source_lead = (np.ptp(scores(x), axis=1) for x in (result.adversarial, toys.pictures()))
     assert np.all(lead > 5e-4 * source_lead)
+
+
+@pytest.mark.parametrize(("norm", "dual_order"), [("l2", 2), ("linf", 1)])
+@pytest.mark.parametrize("targeted", [False, True])
+def test_fmn_reaches_the_linear_optimum(norm, dual_order, targeted):
+    """The targeted runs leave from a start, and the others from the source."""
+    model, goal, starts, l2_optimum = toys.two_classes(targeted)
+    slope = toys.weights()[:, 0] - toys.weights()[:, 1]
+    optimum = l2_optimum * np.linalg.norm(slope) / np.linalg.norm(slope, dual_order)
+    options = {"starts": starts if targeted else None, "budget": 2000}
+    result = toys.run(FMN(norm), model, goal=goal, **options)
+    assert np.all(result.status == Status.CONVERGED)
+    assert np.all(result.queries == 1000 + targeted)
+    assert np.all((result.distance > optimum) & (result.distance < 1.005 * optimum))
+
+
+def test_fmn_reaches_the_optimum_inside_a_mask_on_a_schedule_that_fits_the_budget():
+    model, goal, _, optimum = toys.two_classes()
+    slope = (toys.weights()[:, 0] - toys.weights()[:, 1]).reshape(toys.SHAPE)
+    mask = np.indices((8, 8))[0] < 4
+    optimum *= np.linalg.norm(slope) / np.linalg.norm(slope[mask])
+    result = toys.run(FMN(), model, goal=goal, mask=mask, budget=100)
+    assert np.all(result.status == Status.BUDGET_SPENT)
+    np.testing.assert_allclose(result.distance, optimum, rtol=0.01)
+
+
+def test_fmn_refuses_a_norm_that_it_cannot_minimise():
+    with pytest.raises(ValueError, match="norm must be one of l2, linf"):
+        FMN("l0")

@@ -10,7 +10,7 @@ import querax
 import toys
 from gsbak_jax.baselines import SimBA
 from querax import Status
-from sparseevo_jax.baselines import L0HSJA, PGD0, Pointwise, pointwise
+from sparseevo_jax.baselines import L0HSJA, PGD0, BruSLeAttack, Pointwise, pointwise
 
 shuffled_ranks = jax.jit(pointwise.shuffled_ranks, static_argnums=1)
 
@@ -83,3 +83,38 @@ def test_l0_hsja_reports_its_iterate_beside_its_best():
     assert np.all(noted >= short.distance)
     assert np.any(noted > short.distance)
     assert np.all(long.diagnostics["iterate_pixels_at_2000"] == -1)
+
+
+def test_brusle_draws_ten_sets_and_then_replaces_a_shrinking_share_of_the_best():
+    source, pixels = np.full((1, 16, 16, 3), 0.5, np.float32), 50
+    slopes = np.random.default_rng(0).normal(size=(16, 16, 3))
+    recorder = toys.Recorder(lambda x: np.float32([[0, np.sum(i * slopes) / 10 - 20] for i in x]))
+    model, goal = querax.HostModel(recorder), querax.untargeted([0])
+    toys.run(BruSLeAttack(pixels), model, source, goal, budget=200, check=False)
+    queries = np.stack(recorder.rows[1:])
+    sets, scores = np.any(queries != 0.5, axis=-1), np.sum(queries * slopes, axis=(1, 2, 3))
+    assert np.all(sets.sum(axis=(1, 2)) == pixels)
+    # No value is ever both 0 and 1, so the colours are fixed.
+    assert np.ptp(queries, axis=0).max() == 0.5
+    assert all(np.sum(sets[q] & sets[q + 1]) < pixels / 2 for q in range(9))
+    for spent in range(10, len(sets)):
+        share = 0.3 * ((spent + 1) ** -0.24 + 0.997 ** (spent + 1)) / 2
+        assert np.sum(sets[spent] & ~sets[scores[:spent].argmax()]) == int(share * pixels)
+
+
+def test_brusle_ranks_images_as_the_published_loss_does_and_does_not_saturate():
+    objective = jax.vmap(lambda row: BruSLeAttack().objective(row, querax.untargeted([0])))
+    logits = np.random.default_rng(0).normal(size=(50, 6)).astype(np.float32)
+    probabilities = toys.softmax(logits)
+    loss = probabilities[:, 0] - probabilities[:, 1:].max(axis=1)
+    np.testing.assert_allclose(objective(logits), np.log(1 - loss), atol=1e-5)
+    sure, surer = objective(np.float32([[40, 0, 0], [41, 0, 0]]))
+    assert sure > surer
+
+
+def test_brusle_stops_at_its_first_success():
+    images, goal, _ = toys.targeted_problem(1)
+    result = toys.run(BruSLeAttack(8), None, images, goal)
+    assert np.all(result.status == Status.CONVERGED)
+    assert np.all(result.distance == 8)
+    assert np.all(np.isinf([result.distance_at(q - 1)[i] for i, q in enumerate(result.queries)]))
