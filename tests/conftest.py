@@ -19,6 +19,14 @@ def private_program_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Gives tests that share compiled programs to one worker."""
+    for item in items:
+        attack = getattr(item, "callspec", None) and item.callspec.params.get("attack_name")
+        item.add_marker(pytest.mark.xdist_group(attack or item.path.stem))
+
+
 # The baselines' lengths are set for 224x224 images, and the toys have 8x8.
 TOY_SETTINGS = {
     "square": {"radius": 1.0, "schedule_queries": 1000},
@@ -31,7 +39,7 @@ TOY_SETTINGS = {
 
 @pytest.fixture(params=ATTACKS, scope="module")
 def attack_name(request):
-    """Every attack. The scope keeps one attack's tests together, so they share its programs."""
+    """Every attack. The scope keeps one attack's tests together."""
     return request.param
 
 
