@@ -44,6 +44,10 @@ class Turn(NamedTuple):
     first_approach: Scalar
     resumes: Flag  # Whether the next query is the best image, to which the member then moves.
 
+    @property
+    def is_opening(self) -> Flag:
+        return (self.began == 0) & (self.member == LABELS)
+
 
 class Margins(NamedTuple):
     """The last margins that a bisection saw on each side of the boundary, and the largest."""
@@ -234,7 +238,13 @@ class Portfolio(Attack[Search]):
             approach=jnp.maximum(search.approach, approach),
             label_queries=search.label_queries + (turn.member == LABELS).astype(jnp.int32),
         )
-        is_over = (task.queries + 1 >= turn.ends) | ~self._running(search)[turn.member]
+        is_due = task.queries + 1 >= turn.ends
+        # An opening that has found a success may finish its bisection.
+        is_bisecting = turn.is_opening & jnp.isfinite(search.records.distance[LABELS])
+        is_bisecting &= ~self.has_bisected(search.searches[LABELS]) & (self.opening_queries > 0)
+        longer = search.turn._replace(ends=turn.ends + self._whole_rounds(1, task))
+        search = select(is_due & is_bisecting, search._replace(turn=longer), search)
+        is_over = (is_due & ~is_bisecting) | ~self._running(search)[turn.member]
         return select(is_over, self._next_turn(search, task), search)
 
     def _note(
@@ -279,7 +289,7 @@ class Portfolio(Attack[Search]):
 
     def _next_turn(self, search: Search, task: Task) -> Search:
         turn, distances, queries = search.turn, search.records.distance, task.queries + 1
-        is_opening = (turn.began == 0) & (turn.member == LABELS)
+        is_opening = turn.is_opening
         # Noise hides a jump, and fakes one.
         jumps = is_opening & search.margins.jump & (not task.is_random)
         jumps &= self.has_bisected(search.searches[LABELS])
