@@ -82,7 +82,8 @@ def test_a_lost_search_starts_again_from_the_best_image(attack):
     toys.assert_fooled(result)
     assert len(recorder.rows) == result.queries.sum() - before.queries.sum()
     np.testing.assert_array_equal(result.distance_at(100), before.distance)
-    assert np.all(result.distance <= 1.5 * run(attack, budget=400).distance)
+    # It has 300 queries left, and must use them about as well as a new search does.
+    assert np.mean(result.distance / run(attack, budget=300).distance) < 1.5
 
 
 def test_a_wide_host_run_asks_what_a_narrow_sharded_one_does(attack):

@@ -87,8 +87,8 @@ def test_a_stopped_run_resumes_inside_its_batch(images, whole, tmp_path, stop, c
 
 
 def test_a_failing_host_call_loses_no_query(images, tmp_path, attack_name, monkeypatch, capsys):
-    # At its default radius Square fools the toy at once, before the failing call.
-    text = attack_name + ":radius=0.1" * (attack_name == "square")
+    # With their default bounds these two fool the toy at once, before the failing call.
+    text = attack_name + {"square": ":radius=0.1", "brusle": ":pixels=1"}.get(attack_name, "")
     flags = MODEL, f"--attack={text}", "--limit=4"
     with rows_sent() as expected:
         assert attack(images, tmp_path / "whole", *flags) == 0
