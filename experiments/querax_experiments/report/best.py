@@ -17,7 +17,9 @@ def headed_tasks(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     tasks = {}
     for task, group in by_task(outcomes).items():
         black_box = [outcome for outcome in group if not outcome.white_box]
-        headline = [combine(black_box)] if len(black_box) > 1 else []
+        cases = [case for outcome in black_box for case in set(outcome.cases())]
+        # Without a shared image there is no best, only a mixture of budgets.
+        headline = [combine(black_box)] if len(set(cases)) < len(cases) else []
         tasks[task] = headline + black_box + [outcome for outcome in group if outcome.white_box]
     return tasks
 
