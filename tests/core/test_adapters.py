@@ -52,6 +52,7 @@ def test_an_nnx_module_in_training_mode_is_refused():
         toys.run(GSBAK(), NnxNet(0))
 
 
+@pytest.mark.slow
 def test_linen_modules_take_one_line():
     module = LinenNet()
     variables = module.init(toys.KEY, toys.pictures())
@@ -60,6 +61,7 @@ def test_linen_modules_take_one_line():
         toys.run(GSBAK(), module)
 
 
+@pytest.mark.slow
 def test_a_plain_function_is_a_jax_model():
     assert_fooled(lambda images: toys.exact_logits(toys.weights(), images), toys.logits)
 

@@ -37,7 +37,8 @@ def test_randomness_that_shows_only_near_the_boundary_is_found():
     assert checks.queries <= 150
 
 
-@pytest.mark.parametrize("shown", [toys.host, pytest.param(labels_of, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shown", [toys.host, labels_of])
+@pytest.mark.slow
 def test_a_random_model_is_evaluated_and_its_repeats_are_counted(shown):
     recorder = toys.Recorder(toys.noisy(0.01))
     with pytest.warns(UserWarning, match="evaluation mode"):
@@ -60,7 +61,8 @@ def test_one_unlucky_draw_does_not_make_a_source_adversarial():
     assert np.all((always.status == Status.ALREADY_ADVERSARIAL) & (always.queries == 16))
 
 
-@pytest.mark.parametrize("attack", [CGBA(1), pytest.param(AutoL2(), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("attack", [CGBA(1), AutoL2()])
+@pytest.mark.slow
 def test_successes_hold_where_labels_depend_on_the_batch_size(attack):
     def scores(images):
         return toys.logits(images) + 1e-3 * np.random.default_rng(len(images)).normal(size=6)

@@ -30,6 +30,7 @@ class SumOfChanges(querax.Distance):
 
 
 @pytest.mark.parametrize(("norm", "order"), [("linf", np.inf), (SumOfChanges(), 1)])
+@pytest.mark.slow
 def test_a_run_measures_the_distance_that_the_attack_names(norm, order):
     result = toys.run(type("Other", (toys.RandomWalk,), {"norm": norm})(), budget=2000)
     change = (result.adversarial - toys.pictures()).reshape(4, -1)

@@ -48,6 +48,7 @@ def test_no_images_give_an_empty_result(attack):
 
 
 @ignore_flat_scores
+@pytest.mark.slow
 def test_an_unbeatable_image_leaves_the_others_alone(attack):
     def with_a_dominant_class(images):
         return toys.logits(images) + 1e3 * (np.arange(6) == 5)
@@ -135,6 +136,7 @@ def test_gsbak_is_refused_a_model_that_drowns_its_probes():
 
 
 @pytest.mark.parametrize("shape", [(8, 8, 1), (5, 11, 4), (2, 3, 2), (1, 1, 3)])
+@pytest.mark.slow
 def test_unusual_shapes_work_or_name_the_setting(attack, shape):
     images = toys.pictures(2, shape)
     if min(shape[:2]) < getattr(attack, "reduction_factor", 1):
@@ -243,6 +245,7 @@ def test_a_model_that_would_mislead_is_refused(attack, model, cause):
     ("outputs", "squash"),
     [("probabilities", toys.softmax), ("sigmoid", toys.sigmoid)],
 )
+@pytest.mark.slow
 def test_declared_probabilities_work_as_well_as_logits(attack, outputs, squash):
     def backward(images, slopes):
         pull_back = jax.vjp(getattr(jax.nn, squash.__name__), toys.logits(images) / 3)[1]
@@ -307,6 +310,7 @@ def test_sparse_attacks_say_what_they_need(attack):
 
 
 @pytest.mark.parametrize("attack", [AdaptiveGSBAK(), AdaptiveSparseEvo(), AutoL2()])
+@pytest.mark.slow
 def test_adaptive_attacks_send_a_strict_8_bit_model_nothing_else(attack):
     def strict(images):
         np.testing.assert_array_equal(np.round(images * 255) / np.float32(255), images)

@@ -33,6 +33,7 @@ def test_independent_probes_share_a_call(attack, most_calls):
     assert result.found.all()
 
 
+@pytest.mark.slow
 def test_a_jax_model_takes_a_round_in_one_call_and_gives_the_results_of_width_1():
     calls, options = [], {"budget": 131, "check": False}
     wide = toys.run(AdaptiveGSBAK(), counting_model(calls), width=32, batch_size=64, **options)
@@ -68,7 +69,7 @@ def test_queries_that_were_sent_count_even_if_the_attack_stops_among_them():
     assert len({row.tobytes() for row in recorder.rows}) == 36
 
 
-@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("devices", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_refilled_slots_give_the_same_results_for_few_more_rows(devices, monkeypatch):
     monkeypatch.setattr(session, "_COST_OF_COMPILING", 0)
     images, calls = toys.pictures(90), []
@@ -93,6 +94,7 @@ def test_a_checkpoint_from_any_moment_continues_exactly():
         chex.assert_trees_all_equal(result.history, expected.history)
 
 
+@pytest.mark.slow
 def test_a_search_of_another_shape_is_dropped_and_the_restart_can_be_continued():
     options = {"model": toys.host_model(), "keep_searches": True}
     first = toys.session(GSBAK(), budget=150, **options)

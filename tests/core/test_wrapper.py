@@ -16,6 +16,7 @@ def test_a_wrapper_forwards_every_member_of_the_contract():
     assert public - set(vars(querax.Wrapper)) == {"distance"}  # That follows from `norm`.
 
 
+@pytest.mark.slow
 def test_a_plain_wrapper_changes_nothing():
     toys.assert_same(toys.run(querax.Wrapper(PGD0())), toys.run(PGD0()))
 
@@ -28,7 +29,9 @@ def test_steps_finer_than_a_level_give_8_bit_results():
     assert np.all(result.distance < 2 * floats.distance)
 
 
-@pytest.mark.parametrize("kind", [AdaptiveGSBAK, Square, toys.RandomWalk])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(AdaptiveGSBAK, marks=pytest.mark.slow), Square, toys.RandomWalk]
+)
 def test_quantize_keeps_a_subclasss_overrides(kind):
     class Bright(kind):
         def ask(self, search, task):

@@ -150,6 +150,7 @@ def test_the_smallest_budgets_run_and_report(images, tmp_path, budget):
     assert cli.main(["report", str(tmp_path / "run")]) == 0
 
 
+@pytest.mark.slow
 def test_greyscale_and_non_square_inputs_work(images, tmp_path):
     assert attack(images, tmp_path / "run", "--channels=1", "--image_size=5x7", "--quantize") == 0
     assert "budget_spent" in set(read_run(tmp_path / "run").query("found == 'True'").status)

@@ -59,6 +59,7 @@ def test_a_finished_run_ends_as_if_the_budget_had_been_given_at_first(attack, ru
     assert commands.verify(run) == 0
 
 
+@pytest.mark.slow
 def test_a_score_attack_continues_at_the_default_width(images, tmp_path):
     flags = "--model=commands:model", "--limit=2", "--batch_size=16"
     assert commands.attack(images, tmp_path, *flags, "--budget=101") == 0
@@ -110,6 +111,7 @@ def test_a_run_without_a_budget_is_checked_once_it_has_one(attack, runs, tmp_pat
     assert (tmp_path / "run.json").read_text() == (runs / "30" / "run.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_rename_loses_no_query(attack, runs, tmp_path, monkeypatch):
     for fatal in itertools.count():
         run, renames = shutil.copytree(runs / "30", tmp_path / str(fatal)), itertools.count()

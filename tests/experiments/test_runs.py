@@ -55,6 +55,7 @@ def test_a_run_holds_settings_versions_rows_histories_and_images(whole):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_inside_its_batch(images, whole, tmp_path, stop, capsys):
     out, paused = tmp_path / "run", tmp_path / "paused"
     flags = [MODEL, *["--checkpoint_seconds=0"] * (stop == signal.SIGKILL)]
@@ -156,6 +157,7 @@ def test_repeating_a_finished_run_changes_nothing(images, whole):
     assert contents(whole) == before
 
 
+@pytest.mark.slow
 def test_few_images_fill_the_batch_up_to_the_width_that_the_run_began_with(images, tmp_path):
     flags = MODEL, "--limit=1", "--batch_size=16"
     with rows_sent() as filled:
@@ -167,6 +169,7 @@ def test_few_images_fill_the_batch_up_to_the_width_that_the_run_began_with(image
     assert sum(filled) + 2 == sum(narrow)
 
 
+@pytest.mark.slow
 def test_the_command_splits_the_cpu_and_caches_its_programs(images, tmp_path, monkeypatch):
     for name in ("JAX_NUM_CPU_DEVICES", "JAX_COMPILATION_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
@@ -182,6 +185,7 @@ def test_the_command_splits_the_cpu_and_caches_its_programs(images, tmp_path, mo
     assert programs[0] == programs[1] != set()
 
 
+@pytest.mark.slow
 def test_a_jax_model_on_several_devices_gives_the_same_run(images, sparse, tmp_path):
     assert attack(images, tmp_path, "--model=toys:jax_model", SPARSE) == 0
     assert_same_run(sparse, tmp_path)
@@ -202,6 +206,7 @@ def test_shards_report_as_one_run(images, sparse, tmp_path, folders):
         ).read_text()
 
 
+@pytest.mark.slow
 def test_two_processes_of_two_devices_give_the_same_run(images, sparse, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = "--model=toys:jax_model", f"--coordinator=127.0.0.1:{free.getsockname()[1]}"
@@ -222,6 +227,7 @@ def test_two_processes_of_two_devices_give_the_same_run(images, sparse, tmp_path
     assert_same_run(sparse, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_each_attack_goal_and_k(images, tmp_path):
     flags = "--attack=adaptive_gsbak,adaptive_sparseevo", "--goal=untargeted,targeted", "--k=1,2"
     assert attack(images, tmp_path, *flags, "--limit=4", "--budget=300") == 0
@@ -235,6 +241,7 @@ def test_a_sweep_runs_each_attack_goal_and_k(images, tmp_path):
 
 
 @pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.slow
 def test_only_pictures_that_stay_adversarial_are_written(images, tmp_path, quantize):
     assert attack(images, tmp_path, f"--quantize={quantize}", "--limit=4") == 0
     (table,) = tmp_path.glob("*/*/rows.csv")

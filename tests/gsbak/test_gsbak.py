@@ -66,6 +66,7 @@ def test_the_ablations_follow_equations_14_to_24(estimator, weight):
         {"initialization": "random"},
     ],
 )
+@pytest.mark.slow
 def test_an_ablation_meets_the_goal_by_other_queries(settings):
     images, goal, starts = toys.targeted_problem(2)
     starts = starts if "initialization" in settings else None
@@ -156,6 +157,7 @@ def _in_bfloat16(weights, images):
     ],
     ids=["bfloat16", "two decimals", "8-bit input"],
 )
+@pytest.mark.slow
 def test_adaptive_probes_grow_to_the_models_precision(apply):
     model = querax.JaxModel(apply, toys.weights())
     result = toys.run(AdaptiveGSBAK(), model, budget=800)

@@ -118,6 +118,7 @@ def test_logits_and_gradients_are_the_plain_ones_under_shard_map_and_vmap():
     chex.assert_trees_all_close(tuple(map(np.concatenate, mapped)), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_attack_on_an_incremental_model_holds_on_the_plain_one(monkeypatch):
     monkeypatch.setattr(resnet.ResNet, "classify", lambda _, x: x[:, 3::8, 3::8, 0].reshape(-1, 16))
     plain, images = one_block(), toys.pictures(5, (32, 32, 3))

@@ -45,6 +45,7 @@ def test_it_needs_half_the_queries_that_labels_take():
     assert fewest_pixels(AutoL0(), 500).sum() <= fewest_pixels(AdaptiveSparseEvo(), 1000).sum()
 
 
+@pytest.mark.slow
 def test_scores_lead_to_a_target_without_a_start():
     images, goal, _ = toys.targeted_problem(1)
     result = toys.run(AutoL0(), None, images, goal)

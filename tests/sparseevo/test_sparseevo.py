@@ -65,6 +65,7 @@ def test_the_start_is_salt_and_pepper_of_rising_density():
     ("settings", "regrows"),
     [({}, False), ({"recombination": "random"}, True), ({"one_bit_share": 0.8}, True)],
 )
+@pytest.mark.slow
 def test_only_the_ablations_bring_pixels_back(settings, regrows):
     images, goal, starts = jax.tree.map(lambda rows: rows[:1], toys.targeted_problem(1))
     recorder, attack = toys.Recorder(), SparseEvo(mutation_rate=0.1, **settings)
@@ -76,6 +77,7 @@ def test_only_the_ablations_bring_pixels_back(settings, regrows):
 
 
 @pytest.mark.parametrize(("noise", "deviation"), [("uniform", 3**-0.5), ("gaussian", 1)])
+@pytest.mark.slow
 def test_the_other_starts_add_dense_noise_of_rising_amplitude(noise, deviation):
     source = np.full((1, 20, 20, 3), 0.5, np.float32)
     recorder = toys.Recorder(lambda images: (images.std(axis=(1, 2, 3)) > 0.1).astype(int))
@@ -85,6 +87,7 @@ def test_the_other_starts_add_dense_noise_of_rising_amplitude(noise, deviation):
     np.testing.assert_allclose(amplitudes, np.arange(10) / 109, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_sparseevo_ends_where_no_single_pixel_can_go():
     images, goal, starts = toys.targeted_problem(1)
     full = toys.run(SparseEvo(), None, images, goal, starts=starts, budget=3000)
@@ -99,6 +102,7 @@ def test_sparseevo_ends_where_no_single_pixel_can_go():
 
 
 @pytest.mark.parametrize(("attack", "slack"), [(SparseEvo(), 4), (AdaptiveSparseEvo(), 1.25)])
+@pytest.mark.slow
 def test_the_optimum_of_a_linear_classifier_is_approached(attack, slack):
     images = toys.pictures(16)
     optimum = np.array([toys.l0_optimum(image) for image in images])
