@@ -38,6 +38,9 @@ _CONTRAST = 5.0
 _REMOVAL_LOSS, _REMOVAL_LOSS_GROWTH = 0.15, 1.3
 _SWAP_LOSS = 0.04
 
+# The search has stalled after so many queries in a row that leave the objective as it was.
+_PATIENCE = 300
+
 
 class Search(NamedTuple):
     image: Image  # The last accepted query, which need not be adversarial.
@@ -48,6 +51,7 @@ class Search(NamedTuple):
     limit: Scalar  # The most pixels that `image` should change. It is below `fewest`.
     share: Scalar  # Of the changed pixels, for the next addition or swap.
     rejections: Scalar  # In a row.
+    ignored_queries: Count
     worths: Worths
     prospects: Prospects
 
@@ -91,6 +95,7 @@ class PixelSwap(Attack[Search]):
             limit=jnp.sum(masks.changeable(task), dtype=jnp.float32),
             share=jnp.float32(_FIRST_SHARE),
             rejections=zero,
+            ignored_queries=jnp.int32(0),
             worths=Worths(zeros, zeros),
             prospects=Prospects.blank(zeros),
         )
@@ -100,7 +105,7 @@ class PixelSwap(Attack[Search]):
         return search._replace(objective=objective, source_objective=objective)
 
     def resume(self, search: Search, task: Task, image: Image, answer: Answer) -> Search:
-        search = self._moved_to(search, task, image, answer)
+        search = self._moved_to(search._replace(ignored_queries=jnp.int32(0)), task, image, answer)
         ones = jnp.ones_like(search.worths.mean)
         return _cut(search._replace(worths=Worths(search.average_worth * ones, ones)), answer)
 
@@ -156,10 +161,15 @@ class PixelSwap(Attack[Search]):
         # A cut may have been too deep, so the limit creeps back up to one below the best.
         eased = jnp.minimum(search.limit * (1 + _CUT_DECAY), search.fewest - 1)
         after = after._replace(limit=jnp.where(jnp.isinf(search.fewest), search.limit, eased))
-        return select(answer.valid, select(fooled, _cut(after, answer), after), search)
+        after = select(answer.valid, select(fooled, _cut(after, answer), after), search)
+        responded = answer.valid & (jnp.abs(gain) > 1e-6 * jnp.abs(search.objective))
+        return after._replace(ignored_queries=jnp.where(responded, 0, search.ignored_queries + 1))
 
     def status(self, search: Search) -> Count:
-        return first_status((search.fewest == 1, Status.CONVERGED))
+        return first_status(
+            (search.fewest == 1, Status.CONVERGED),
+            (search.ignored_queries >= _PATIENCE, Status.STALLED),
+        )
 
 
 def _next_move(search: Search, task: Task) -> Move:

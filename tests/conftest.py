@@ -14,7 +14,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def private_program_cache(tmp_path_factory):
-    """Keeps the commands that tests launch out of the user's cache, but for the hub's files."""
+    """Caches compiled programs on disk as the command does, but not in the user's cache."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    programs = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "programs"))
+    jax.config.update("jax_compilation_cache_dir", programs)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 

@@ -61,7 +61,13 @@ def assert_fooled(run):
 
 
 @pytest.mark.parametrize(
-    "page", ["own-model.md", "step-functions.md", "new-attack.md", "defended.md"]
+    "page",
+    [
+        "own-model.md",
+        "step-functions.md",
+        "new-attack.md",
+        pytest.param("defended.md", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:the model is random")
 def test_the_examples_run(page):
