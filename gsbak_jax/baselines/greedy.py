@@ -13,6 +13,7 @@ Proposer = TypeVar("Proposer")
 
 # The search has stalled after so many queries in a row that leave the objective as it was.
 _PATIENCE = 1000
+_FORGETTING = 0.2
 
 
 class Search(NamedTuple):
@@ -56,9 +57,12 @@ class Greedy(Attack[Search], Generic[Proposer]):
         objective = self.objective(answer.logits, task.goal)
         accepted = answer.valid & (objective > search.objective)
         responded = answer.valid & (objective != search.objective)
+        kept = search.objective
+        if task.is_random:  # One lucky draw would otherwise beat every later proposal.
+            kept = jnp.where(answer.valid, kept + _FORGETTING * (objective - kept), kept)
         return Search(
             proposer=self._update(search.proposer, task, query, accepted),
-            objective=jnp.where(accepted, objective, search.objective),
+            objective=jnp.where(accepted, objective, kept),
             ignored_queries=jnp.where(responded, 0, search.ignored_queries + 1),
             succeeded=answer.margin > answer.clearance,
         )
