@@ -6,14 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from querax import Answer, Attack, Goal, Status, Task
+from querax import Answer, Attack, Goal, Status, Task, when
 from querax.pixels import pixel_count
 from querax.settings import require_integer, require_positive
 from querax.status import first_status
-from querax.types import Count, Field, Flag, Image, Mask, Real, Scalar, Scores, Whole
+from querax.types import Count, Field, Flag, Image, Key, Mask, Real, Scalar, Scores, Whole
 from sparseevo_jax import masks
 
 _UNIFORM_SETS = 10
+_PATIENCE = 1000
 _PRIOR = 0.01  # Added to both counts of a pixel, so that an untried one has a weight of 1.
 
 
@@ -25,6 +26,7 @@ class Search(NamedTuple):
     missed: Field  # For each pixel, the rejected candidates that dropped it.
     uses: Field
     steps: Count
+    ignored_queries: Count  # In a row, that left the objective as it was.
     succeeded: Flag
 
 
@@ -76,13 +78,14 @@ class BruSLeAttack(Attack[Search]):
         zeros = jnp.zeros(task.source.shape[:2], jnp.float32)
         noise = jax.random.uniform(key, zeros.shape, jnp.float32)
         return Search(
-            colours=jax.random.bernoulli(colour_key, 0.5, task.source.shape).astype(jnp.float32),
+            colours=_random_colours(task.source, colour_key),
             chosen=zeros > 0,
             objective=jnp.float32(-jnp.inf),
             candidate=masks.highest(noise, masks.changeable(task), jnp.int32(self.pixels)),
             missed=zeros,
             uses=zeros,
             steps=jnp.int32(0),
+            ignored_queries=jnp.int32(0),
             succeeded=jnp.asarray(False),
         )
 
@@ -96,6 +99,7 @@ class BruSLeAttack(Attack[Search]):
     def tell(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
         objective = self.objective(answer.logits, task.goal)
         accepted = answer.valid & (objective > search.objective)
+        responded = answer.valid & (objective != search.objective)
         dropped = search.chosen & ~search.candidate & (search.steps >= _UNIFORM_SETS)
         search = search._replace(
             chosen=jnp.where(accepted, search.candidate, search.chosen),
@@ -103,8 +107,12 @@ class BruSLeAttack(Attack[Search]):
             missed=search.missed + (dropped & ~accepted).astype(jnp.float32),
             uses=search.uses + (dropped | search.candidate).astype(jnp.float32),
             steps=search.steps + 1,
+            ignored_queries=jnp.where(responded, 0, search.ignored_queries + 1),
             succeeded=answer.margin > answer.clearance,
         )
+        # A set of all pixels has nowhere to move, so only other colours can help.
+        is_full = ~jnp.any(masks.changeable(task) & ~search.candidate)
+        search = search._replace(colours=when(is_full, _random_colours, search.colours, task.key))
         return search._replace(candidate=self._next_candidate(search, task))
 
     def _next_candidate(self, search: Search, task: Task) -> Mask:
@@ -129,4 +137,11 @@ class BruSLeAttack(Attack[Search]):
         )
 
     def status(self, search: Search) -> Count:
-        return first_status((search.succeeded, Status.CONVERGED))
+        return first_status(
+            (search.succeeded, Status.CONVERGED),
+            (search.ignored_queries >= _PATIENCE, Status.STALLED),
+        )
+
+
+def _random_colours(like: Image, key: Key) -> Image:
+    return jax.random.bernoulli(key, 0.5, like.shape).astype(jnp.float32)

@@ -257,7 +257,9 @@ def test_declared_probabilities_work_as_well_as_logits(attack, outputs, squash):
 
 
 def test_a_host_model_that_raises_loses_nothing(attack):
-    recorder = toys.Recorder(fail_on_call=12)
+    undisturbed = toys.Recorder()
+    toys.run(attack, toys.host(undisturbed))
+    recorder = toys.Recorder(fail_on_call=min(12, undisturbed.calls))
     with pytest.raises(querax.Interrupted, match="the service is down") as caught:
         toys.run(attack, toys.host(recorder))
     result = caught.value.session.finish()
