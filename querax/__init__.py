@@ -13,6 +13,7 @@ from querax.running import run
 from querax.session import Interrupted, Session
 from querax.settings import static
 from querax.status import Status
+from querax.surrogates import Surrogate
 from querax.wrapper import Wrapper
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Session",
     "State",
     "Status",
+    "Surrogate",
     "Task",
     "Wrapper",
     "ask",

@@ -151,6 +151,7 @@ def build(its_card: ModelCard, checkpoint: Checkpoint) -> Any:
     """Builds a network, which must take exactly the checkpoint's tensors."""
     model = its_card.build(checkpoint)
     checkpoint.finish()
+    model.input_shape = (its_card.image_size, its_card.image_size, 3)  # For use as a surrogate.
     return model
 
 
