@@ -31,6 +31,7 @@ class Task:
         budget: How many queries may be made in all.
         mask: The pixels that may change, or None for all. The driver resets the others.
         blur: The L2 distance from the boundary within which a label may flip in another call.
+        stop_at: The driver ends the search once its result is within this distance. 0 if none.
         quantize: Whether only 8-bit images count as results.
         is_random: Whether the model is. The driver then repeats each would-be result, and
             the attack hears only the last draw. `queries` and `budget` leave out the repeats.
@@ -44,6 +45,7 @@ class Task:
     budget: Count
     mask: Mask | None = None
     blur: Real = 0.0
+    stop_at: Real = 0.0
     quantize: bool = static(False)
     is_random: bool = static(False)
 

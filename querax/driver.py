@@ -35,7 +35,6 @@ class State:
         best: The closest adversarial image so far; the source until there is one.
         distance: The distance of `best`; inf until there is one.
         status: A `Status` code.
-        stop_at: The distance at which the search ends.
         evidence: What the driver has learned about the model's answers.
         restarted_at: The queries made by an earlier search, if this one follows one.
     """
@@ -45,7 +44,6 @@ class State:
     best: Image
     distance: Scalar
     status: Count
-    stop_at: Scalar
     evidence: Evidence
     restarted_at: Count | None = None
 
@@ -153,9 +151,18 @@ def init(
             mask = inputs.mask_batch(mask, (1, *source.shape))[0]
         mask = jnp.broadcast_to(mask, source.shape[:2]).astype(bool)
         start = None if start is None else jnp.where(mask[..., None], start, source)
-    counts, blur = (jnp.int32(0), jnp.int32(budget)), jnp.float32(checks.blur)
     task = Task(
-        source, start, goal, inputs.typed_key(key), *counts, mask, blur, quantize, checks.is_random
+        source,
+        start,
+        goal,
+        inputs.typed_key(key),
+        queries=jnp.int32(0),
+        budget=jnp.int32(budget),
+        mask=mask,
+        blur=jnp.float32(checks.blur),
+        stop_at=jnp.float32(stop_at),
+        quantize=quantize,
+        is_random=checks.is_random,
     )
     task = varying_like(task, attack)
     status = first_status(
@@ -165,9 +172,7 @@ def init(
     # This key is one that no query gets.
     search = variant(attack, quantize).init(task.replace(key=jax.random.fold_in(task.key, 2**31)))
     distance, evidence = jnp.float32(jnp.inf), Evidence.first(checks.clearance)
-    return varying_like(
-        State(task, search, source, distance, status, jnp.float32(stop_at), evidence)
-    )
+    return varying_like(State(task, search, source, distance, status, evidence))
 
 
 def variant(attack: Attack, quantize: bool) -> Attack:
@@ -300,7 +305,7 @@ def _status(
         ((opening.at_source | at_start) & ~verdict.valid, Status.INVALID_SCORES),
         (already & is_heard, Status.ALREADY_ADVERSARIAL),
         (at_start & ~verdict.adversarial, Status.START_NOT_ADVERSARIAL),
-        (state.found & (state.distance <= state.stop_at), Status.CLOSE_ENOUGH),
+        (state.found & (state.distance <= task.stop_at), Status.CLOSE_ENOUGH),
         (has_begun & (attack_status != Status.RUNNING), attack_status),
         (task.queries >= task.budget, Status.BUDGET_SPENT),
     )
