@@ -2,8 +2,9 @@
 
 from gsbak_jax.baselines.cgba import CGBA
 from gsbak_jax.baselines.fmn import FMN
+from gsbak_jax.baselines.gfcs import GFCS
 from gsbak_jax.baselines.ppba import PPBA
 from gsbak_jax.baselines.simba import SimBA
 from gsbak_jax.baselines.square import Square
 
-__all__ = ["CGBA", "FMN", "PPBA", "SimBA", "Square"]
+__all__ = ["CGBA", "FMN", "GFCS", "PPBA", "SimBA", "Square"]

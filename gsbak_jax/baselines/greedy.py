@@ -1,19 +1,31 @@
-"""What Square, SimBA and PPBA share: keep a proposal if it scores better, until one succeeds."""
+"""What most baselines share: keep a proposal if it scores better, until one succeeds."""
 
 import abc
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
-from querax import Answer, Attack, Status, Task
+from querax import Answer, Attack, Goal, Status, Task
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Scalar
+from querax.types import Count, Flag, Image, Scalar, Scores
 
 Proposer = TypeVar("Proposer")
 
 # The search has stalled after so many queries in a row that leave the objective as it was.
 _PATIENCE = 1000
 _FORGETTING = 0.2
+# Keeps an L2 distance below a radius, however its sum rounds.
+ROUNDING_ROOM = 1e-4
+
+
+def margin_or_log_odds(logits: Scores, goal: Goal) -> Scalar:
+    """Ranks images as the usual losses do: the margin, or the cross-entropy to a target."""
+    return goal.soft_margin(logits) if goal.is_targeted else goal.margin(logits)
+
+
+def within_mask(change: Image, task: Task) -> Image:
+    """Returns `change` with zeros at the pixels that may not change."""
+    return change if task.mask is None else jnp.where(task.mask[..., None], change, 0)
 
 
 class Search(NamedTuple):
@@ -38,7 +50,9 @@ class Greedy(Attack[Search], Generic[Proposer]):
         """Returns the next query."""
 
     @abc.abstractmethod
-    def _update(self, proposer: Proposer, task: Task, query: Image, accepted: Flag) -> Proposer:
+    def _update(
+        self, proposer: Proposer, task: Task, query: Image, answer: Answer, accepted: Flag
+    ) -> Proposer:
         """Hears whether the proposal raised the objective."""
 
     def init(self, task: Task) -> Search:
@@ -61,7 +75,7 @@ class Greedy(Attack[Search], Generic[Proposer]):
         if task.is_random:  # One lucky draw would otherwise beat every later proposal.
             kept = jnp.where(answer.valid, kept + _FORGETTING * (objective - kept), kept)
         return Search(
-            proposer=self._update(search.proposer, task, query, accepted),
+            proposer=self._update(search.proposer, task, query, answer, accepted),
             objective=jnp.where(accepted, objective, kept),
             ignored_queries=jnp.where(responded, 0, search.ignored_queries + 1),
             succeeded=answer.margin > answer.clearance,

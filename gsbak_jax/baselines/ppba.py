@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
 from gsbak_jax.baselines.simba import frequency_bands
-from querax import Goal, Task
+from querax import Answer, Goal, Task
 from querax.distances import length
 from querax.noise import sample
 from querax.settings import require_choice, require_integer, require_positive
@@ -86,7 +86,9 @@ class PPBA(Greedy[Walk]):
     def _propose(self, proposer: Walk, task: Task) -> Image:
         return task.source + dct.inverse(self._draw(proposer, task)[1], *task.source.shape[:2])
 
-    def _update(self, proposer: Walk, task: Task, query: Image, accepted: Flag) -> Walk:
+    def _update(
+        self, proposer: Walk, task: Task, query: Image, answer: Answer, accepted: Flag
+    ) -> Walk:
         moves, moved = self._draw(proposer, task)
         drawn = jnp.stack([moves == move for move in (-1, 0, 1)]).astype(jnp.float32)
         return Walk(

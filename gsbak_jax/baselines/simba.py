@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from gsbak_jax import dct
 from gsbak_jax.baselines.greedy import Greedy
-from querax import Task
+from querax import Answer, Task
 from querax.settings import require_integer, require_positive
 from querax.types import Count, Flag, Image, Real
 
@@ -80,7 +80,9 @@ class SimBA(Greedy[Sweep]):
     def _propose(self, proposer: Sweep, task: Task) -> Image:
         return task.source + self._stepped(proposer)
 
-    def _update(self, proposer: Sweep, task: Task, query: Image, accepted: Flag) -> Sweep:
+    def _update(
+        self, proposer: Sweep, task: Task, query: Image, answer: Answer, accepted: Flag
+    ) -> Sweep:
         tried = jnp.where(accepted, proposer.tried | 1, proposer.tried) + 1
         return proposer._replace(
             perturbation=jnp.where(accepted, self._stepped(proposer), proposer.perturbation),

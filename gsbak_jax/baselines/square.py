@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gsbak_jax.baselines.greedy import Greedy, Search
+from gsbak_jax.baselines.greedy import (
+    ROUNDING_ROOM,
+    Greedy,
+    Search,
+    margin_or_log_odds,
+    within_mask,
+)
 from querax import Answer, Goal, Task, select
 from querax.control import repeat
 from querax.distances import length, unit
@@ -20,8 +26,6 @@ from querax.types import Count, Field, Flag, Image, Key, Mask, Real, Scalar, Sco
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _TILES_ACROSS = 5
 _FINEST_MULTIPLE = 2.0**-10
-# Keeps a distance below the radius, however its sum rounds.
-_ROUNDING_ROOM = 1e-4
 
 Grid = Int[Array, " size"]  # Positions along an axis, counted from a window's corner.
 
@@ -68,7 +72,7 @@ class Square(Greedy[Squares]):
             require_integer("schedule_queries", self.schedule_queries, minimum=1)
 
     def objective(self, logits: Scores, goal: Goal) -> Scalar:
-        return goal.soft_margin(logits) if goal.is_targeted else goal.margin(logits)
+        return margin_or_log_odds(logits, goal)
 
     def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
         return search  # The tiling is accepted whatever it scores.
@@ -89,10 +93,7 @@ class Square(Greedy[Squares]):
     def _propose(self, proposer: Squares, task: Task) -> Image:
         moved = self._moved(proposer.perturbation, self._side(proposer.steps, task), task.key)
         direction = select(proposer.steps < 0, proposer.perturbation, moved)
-        direction = unit(
-            direction if task.mask is None else jnp.where(task.mask[..., None], direction, 0)
-        )
-        change = self.radius * (1 - _ROUNDING_ROOM) * direction
+        change = self.radius * (1 - ROUNDING_ROOM) * unit(within_mask(direction, task))
         return self._rounded(change, task.source) if task.quantize else task.source + change
 
     def _rounded(self, change: Image, source: Image) -> Image:
@@ -101,7 +102,7 @@ class Square(Greedy[Squares]):
         def refine(carry: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
             multiple, stride = carry
             longer = round_image(source + (multiple + stride) * change, source)
-            fits = length(longer - source) < self.radius * (1 - _ROUNDING_ROOM)
+            fits = length(longer - source) < self.radius * (1 - ROUNDING_ROOM)
             return jnp.where(fits, multiple + stride, multiple), stride / 2
 
         first = jnp.float32(0), jnp.float32(1)
@@ -137,7 +138,9 @@ class Square(Greedy[Squares]):
         fresh *= jnp.sqrt(mass / (_energies(fresh) + 1e-20))
         return jnp.where(both, fresh, perturbation)
 
-    def _update(self, proposer: Squares, task: Task, query: Image, accepted: Flag) -> Squares:
+    def _update(
+        self, proposer: Squares, task: Task, query: Image, answer: Answer, accepted: Flag
+    ) -> Squares:
         perturbation = jnp.where(accepted, query - task.source, proposer.perturbation)
         return Squares(perturbation, proposer.steps + 1)
 

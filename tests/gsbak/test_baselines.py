@@ -6,7 +6,7 @@ import scipy.fft
 
 import querax
 import toys
-from gsbak_jax.baselines import CGBA, FMN, PPBA, SimBA, Square, simba
+from gsbak_jax.baselines import CGBA, FMN, GFCS, PPBA, SimBA, Square, simba
 from querax import Status
 
 
@@ -89,6 +89,37 @@ def test_ppba_succeeds_at_a_radius_near_the_optimum(count_successes):
     model, goal, _, optimum = toys.two_classes()
     attack = PPBA(0.002, radius=float(1.2 * optimum.max()), count_successes=count_successes)
     assert toys.run(attack, model, goal=goal, budget=10_000).found.all()
+
+
+def linear(weights):
+    return querax.JaxModel(lambda w, x: x.reshape(len(x), -1) @ w, np.float32(weights))
+
+
+def test_gfcs_tries_each_surrogate_both_ways_and_then_mixes_of_their_logits():
+    """Each logit of the two surrogates is one of the image's first four values."""
+    values = np.eye(12)
+    attack = GFCS((linear(values[:, :2]), linear(values[:, 2:4])), radius=1, step_size=0.2)
+    steps = changes(attack, lambda _: 0, (2, 2, 3), 25).reshape(24, 12)
+    np.testing.assert_allclose(steps[1::2], -steps[::2], atol=1e-6)
+    np.testing.assert_allclose(np.linalg.norm(steps, axis=1), 0.2, rtol=1e-5)
+    np.testing.assert_allclose(steps[0] + steps[2], [-(0.02**0.5), 0.02**0.5] * 2 + [0] * 8, 1e-5)
+    assert len(np.unique(steps[4:].round(4), axis=0)) == 20
+    assert not steps[:, 4:].any()
+    # While steps help, only the goal's gradient is used.
+    walk = changes(attack, lambda d: d[0, 0, 1] + d[0, 1, 0], (2, 2, 3), 4).reshape(3, 12)
+    np.testing.assert_allclose(walk[:, 1] + walk[:, 3], 0.02**0.5 * np.arange(1, 4), rtol=1e-5)
+
+
+def test_gfcs_stays_within_the_published_bound():
+    walk = changes(GFCS(linear(np.eye(12)[:, :2])), np.sum, (2, 2, 3), 9).reshape(8, 12)
+    np.testing.assert_allclose(np.linalg.norm(walk, axis=1), 0.012**0.5, rtol=2e-4)
+
+
+def test_gfcs_refuses_to_run_without_a_surrogate_of_the_same_classes():
+    with pytest.raises(ValueError, match="GFCS needs a surrogate"):
+        toys.run(GFCS())
+    with pytest.raises(ValueError, match="the model's 6 classes, but one has 2"):
+        toys.run(GFCS(linear(toys.weights()[:, :2])))
 
 
 @pytest.mark.parametrize(("search", "targeted"), [("flat", False), ("curved", True)])
