@@ -3,11 +3,12 @@
 import ast
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2
 from gsbak_jax.baselines import CGBA, FMN, PPBA, SimBA, Square
-from querax import Attack
+from querax import Attack, Surrogate
 from querax_experiments import user_code
 from sparseevo_jax import AdaptiveSparseEvo, AutoL0, SparseEvo
 from sparseevo_jax.baselines import L0HSJA, PGD0, BruSLeAttack, Pointwise
@@ -31,8 +32,11 @@ ATTACKS: dict[str, Any] = {
 }
 
 
-def parse_attack(text: str) -> Attack:
-    """Builds an attack from `NAME` or `package.module:Class`, and any `:setting=value` after it."""
+def parse_attack(text: str, surrogates: Sequence[Surrogate] = ()) -> Attack:
+    """Builds an attack from `NAME` or `package.module:Class`, and any `:setting=value` after it.
+
+    An attack that has the setting `surrogate` is given the `surrogates`.
+    """
     name, *assignments = text.split(":")
     if name in ATTACKS:
         kind = ATTACKS[name]
@@ -46,9 +50,13 @@ def parse_attack(text: str) -> Attack:
         choices = ", ".join(ATTACKS)
         raise ValueError(f"unknown attack {name!r}; choose from {choices}, or package.module:Class")
     known = [field.name for field in dataclasses.fields(kind)]
-    settings = {}
+    settings: dict[str, Any] = {}
+    if surrogates and "surrogate" in known:
+        settings["surrogate"] = tuple(surrogates)
     for assignment in assignments:
         setting, _, value = assignment.partition("=")
+        if setting == "surrogate":
+            raise ValueError(f"name the surrogates with --surrogate, and not as in {text}")
         if setting not in known:
             raise ValueError(f"{name} has no setting {setting!r}; it has {', '.join(known)}")
         try:
@@ -59,12 +67,17 @@ def parse_attack(text: str) -> Attack:
         return kind(**settings)
 
 
+def takes_surrogates(attack: Any) -> bool:
+    return any(field.name == "surrogate" for field in dataclasses.fields(attack))
+
+
 def settings_of(attack: Any) -> dict[str, Any]:
-    """Returns all of an attack's settings, as JSON holds them."""
+    """Returns an attack's settings as JSON holds them, apart from its surrogates."""
     settings = {}
-    for name, value in dataclasses.asdict(attack).items():
+    for name in (field.name for field in dataclasses.fields(attack) if field.name != "surrogate"):
         with user_code.failing_as(f"a run cannot store {type(attack).__name__}'s {name} as JSON"):
-            settings[name] = json.loads(json.dumps(value, allow_nan=False))
+            text = json.dumps(getattr(attack, name), allow_nan=False, default=dataclasses.asdict)
+        settings[name] = json.loads(text)
     return settings
 
 

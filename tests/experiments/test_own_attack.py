@@ -12,11 +12,13 @@ from querax_experiments import cli
 
 MODULE = """
 import dataclasses
+import os
 
 import jax
 import jax.numpy as jnp
 
 import querax
+import toys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,20 @@ class Noise(querax.Attack):
 
     def diagnostics(self, search):
         return {"queries": search, "unknown": jnp.float32(jnp.nan)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Downhill(Noise):
+    surrogate: object = None
+
+    def ask(self, search, task):
+        lead = lambda logits: jnp.diff(jax.lax.top_k(logits, 2)[0])[0]
+        return task.source + self.surrogate[-1].gradient(lead, task.source)
+
+
+def hidden_weights():
+    weights = toys.weights(seed=int(os.environ.get("SEED", 1)))
+    return lambda images: (images - 0.5).reshape(len(images), -1) @ weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +103,48 @@ def test_a_run_keeps_the_defaults_that_it_began_with():
     forget_the_module()
     assert attack("run", "mine.attacks:Noise", "--budget=60") == 0
     assert_same_run("whole", "run")
+
+
+def test_surrogates_reach_the_attacks_that_take_them_and_are_recorded(monkeypatch, capsys):
+    attacks = "mine.attacks:Downhill,mine.attacks:Noise"
+    names = ["commands:other_model", "mine.attacks:hidden_weights"]
+    flags = f"--surrogate={','.join(names)}", "--model_name=The toy"
+    assert attack("run", attacks, *flags) == 0
+    assert f"Downhill uses surrogates: {', '.join(names)}." in capsys.readouterr().out
+    # The last surrogate equals the model, so the first step after the source succeeds.
+    assert [history[0][0] for history in read_run("run").history[:4]] == [2] * 4
+    manifest = json.loads(Path("run/run.json").read_text())
+    assert [job["surrogates"] for job in manifest["jobs"]] == [names, []]
+    assert manifest["model_name"] == "The toy"
+
+    before = commands.contents("run")
+    assert attack("run", attacks, *flags) == 0
+    for others in ("", names[1], f"toys:jax_model,{names[1]}"):
+        assert attack("run", attacks, f"--surrogate={others}") == 1
+        assert "(other surrogate)" in capsys.readouterr().err
+    monkeypatch.setenv("SEED", "2")
+    assert attack("run", attacks, *flags) == 1
+    assert "hidden_weights gave other outputs" in capsys.readouterr().err
+    assert commands.contents("run") == before
+    forget_the_module()
+    assert commands.verify("run") == 0
+    assert "mine" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("text", "surrogate", "cause"),
+    [
+        ("gsbak", "toys:jax_model", "needs an attack that takes one"),
+        ("mine.attacks:Downhill:surrogate=resnet18", "", "with --surrogate"),
+        ("mine.attacks:Downhill", "toys:host_model", "must be a JAX model"),
+        ("mine.attacks:Downhill", "resnet19", "choose from"),
+        ("mine.attacks:Downhill", "cifar10_resnet20=absent.pt", "no weights file at absent.pt"),
+    ],
+)
+def test_a_wrong_surrogate_ends_in_one_line(text, surrogate, cause, capsys):
+    assert attack("run", text, f"--surrogate={surrogate}") != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
 
 
 @pytest.mark.parametrize(

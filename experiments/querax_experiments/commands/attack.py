@@ -16,7 +16,7 @@ import jax
 from absl import flags
 
 from querax import inputs
-from querax_experiments.catalog import ATTACKS, parse_attack
+from querax_experiments.catalog import ATTACKS, parse_attack, takes_surrogates
 from querax_experiments.commands import usage
 from querax_experiments.data import datasets
 from querax_experiments.data.classes import Classes, read_class_names
@@ -27,6 +27,7 @@ from querax_experiments.runs.classifier import load_classifier
 from querax_experiments.runs.manifest import Manifest, Settings
 from querax_experiments.runs.planning import Request, begin, resume
 from querax_experiments.runs.store import RunFolder
+from querax_experiments.runs.surrogates import load_surrogate
 
 _GOALS = ("untargeted", "targeted")
 _LARGEST = 2**31 - 1
@@ -46,6 +47,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     text("model", None, "A built-in model, a file or hub id of one, or package.module:function.")
     text("weights", None, "A file or hub id for a built-in model. For yours, a file to hash.")
+    text("model_name", None, "What reports call the model. The default follows --model.")
     text("class_names", None, "A comma-separated list, or a file with a name on each line.")
     text("image_size", None, "The model's input, as SIDE or HEIGHTxWIDTH.")
     choice("channels", "3", ["1", "3"], "Whether the model takes greyscale or RGB.")
@@ -60,6 +62,12 @@ def define_flags(values: flags.FlagValues) -> None:
 
     names = ", ".join([*ATTACKS, "package.module:Class"])
     listing("attack", _DEFAULT_ATTACK, f"Any of {names}. Settings follow as :name=value.")
+    listing(
+        "surrogate",
+        [],
+        "Public models whose gradients guide the attacks. Each is a built-in NAME, NAME=WEIGHTS, "
+        "the hub id of a built-in network, or package.module:function.",
+    )
     listing("goal", None, "untargeted (the default), targeted, or both.")
     listing("k", None, "The K of each top-K goal. The default is 1.")
     listing("targets", None, "Target classes. The default is another image's top K.")
@@ -116,8 +124,13 @@ def execute(values: flags.FlagValues, folder: RunFolder, shard: int, shard_count
             groups = runner.unfinished_groups(plan, folder, shard)
             if groups or plan != stored:  # A finished run stays as it is, in any format.
                 folder.save_plan(plan)
-        print(tables.describe_run(plan), flush=True)
+        print(tables.describe_run(plan), *_surrogates_used(plan), sep="\n", flush=True)
         runner.finish(request, plan, groups, values.checkpoint_seconds)
+
+
+def _surrogates_used(plan: Manifest) -> list[str]:
+    guided = {job.attack: job.surrogates for job in plan.jobs if job.surrogates}
+    return [f"{attack} uses surrogates: {', '.join(names)}." for attack, names in guided.items()]
 
 
 def _with_default_of(stored: Manifest, request: Request, added: list[str]) -> Request:
@@ -155,8 +168,10 @@ def find_shard(values: flags.FlagValues) -> tuple[int, int]:
 def sweep(values: flags.FlagValues) -> tuple[list[str], list[str], list[int]]:
     """Returns the attacks, goals and Ks, and raises if the flags do not fit together."""
     attacks = _distinct("attack", values.attack)
-    for attack in attacks:
-        parse_attack(attack)
+    are_guided = [takes_surrogates(parse_attack(attack)) for attack in attacks]
+    if values.surrogate and not any(are_guided):
+        takers = ", ".join(name for name, kind in ATTACKS.items() if takes_surrogates(kind))
+        raise flags.Error(f"--surrogate needs an attack that takes one, such as {takers}")
     chooses_targets = values.target_choice != "image" or values.targets_per_image > 1
     goals = _distinct("goal", values.goal or [_GOALS[bool(values.targets) or chooses_targets]])
     if not set(goals) <= set(_GOALS):
@@ -180,6 +195,8 @@ def _request(values: flags.FlagValues, shard_count: int) -> Request:
     dataset = datasets.open_dataset(values.images)
 
     classifier = load_classifier(values.model, values.weights, values.incremental)
+    classifier = dataclasses.replace(classifier, name=values.model_name or classifier.name)
+    surrogates = [load_surrogate(text) for text in dict.fromkeys(values.surrogate)]
     classes = classifier.classes
     if values.class_names:
         classes = Classes(read_class_names(values.class_names))
@@ -199,6 +216,8 @@ def _request(values: flags.FlagValues, shard_count: int) -> Request:
         "class_names": list(classes.names),
         "shard_count": shard_count,
         "mask": datasets.file_sha256(Path(values.mask)) if values.mask else None,
+        "surrogate": [surrogate.identity for surrogate in surrogates],
+        "precision": "highest",
     }
     plain = [field.name for field in dataclasses.fields(Settings) if field.name not in parsed]
     settings = Settings(**parsed, **{name: getattr(values, name) for name in plain})
@@ -207,9 +226,8 @@ def _request(values: flags.FlagValues, shard_count: int) -> Request:
         labels = {file: own for file, own in labels.items() if len(own) == values.label_count}
         if not labels:
             raise ValueError(f"no image has exactly {values.label_count} true labels")
-    return Request(
-        settings, classifier, dataset, labels, values.batch_size, values.width, values.check, mask
-    )
+    options = values.batch_size, values.width, values.check, mask
+    return Request(settings, classifier, surrogates, dataset, labels, *options)
 
 
 def _distinct(name: str, items: list[str]) -> list[str]:

@@ -24,6 +24,7 @@ class Classifier:
     """A model, with what the command line needs to know about it."""
 
     model: Model
+    name: str  # What reports call it.
     classes: Classes  # Without names if the model is a user's.
     image_size: int | None  # The side of its images; None if the model is a user's.
     weights: str | None  # The file or hub id that was given, valid in any working directory.
@@ -37,23 +38,33 @@ def load_classifier(name: str, weights: str | None, incremental: bool = False) -
         return as_model(querax_models.Incremental(network) if incremental else network)
 
     given = str(Path(weights).absolute()) if weights and Path(weights).is_file() else weights
+    title = readable_name(name, weights)
     if not is_factory(name):
         name, file = querax_models.locate(name, weights)
         card, model = querax_models.card(name), adapt(querax_models.load(name, file))
         classes = Classes(card.class_names, card.wordnet_ids)
-        return Classifier(model, classes, card.image_size, given, file_sha256(file))
+        return Classifier(model, title, classes, card.image_size, given, file_sha256(file))
     with user_code.failing_as(f"cannot load the model {name}"):
         network = user_code.find(name)()
     model = adapt(network)
-    digest = file_sha256(Path(weights)) if weights else _parameters_sha256(model)
-    return Classifier(model, Classes(()), None, given, digest)
+    digest = file_sha256(Path(weights)) if weights else parameters_sha256(model)
+    return Classifier(model, title, Classes(()), None, given, digest)
 
 
 def is_factory(name: str) -> bool:
     return ":" in name and not Path(name).is_file()
 
 
-def _parameters_sha256(model: Model) -> str | None:
+def readable_name(model: str, weights: str | None) -> str:
+    """Names a model and its weights, without the folders that their files are in."""
+
+    def short(name: str) -> str:
+        return Path(name).name if Path(name).is_file() else name
+
+    return f"{short(model)} ({short(weights)})" if weights else short(model)
+
+
+def parameters_sha256(model: Any) -> str | None:
     leaves = [] if isinstance(model, HostModel) else jax.tree.leaves(model)
     digest = hashlib.sha256()
     for leaf in leaves:

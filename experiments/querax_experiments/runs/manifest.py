@@ -52,6 +52,9 @@ class Settings:
     targets_per_image: int = 1
     stop_at: float | None = None
     mask: str | None = None  # The hash of its file.
+    # For each surrogate, the hash of its weights, or its name if they cannot be seen.
+    surrogate: list[str] = dataclasses.field(default_factory=list)
+    precision: str = "highest"  # As it was asked for: "auto", "highest" or "fast".
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -97,6 +100,10 @@ class Job:
     is_random: bool = False  # Whether the model answers equal calls differently.
     blur: float = 0.0  # How far beyond the boundary a success must lie, if no margin shows.
     access: str = "scores"  # What the attack heard: "labels", "scores" or "gradients".
+    # The names of the surrogate models whose gradients guided the attack.
+    surrogates: list[str] = dataclasses.field(default_factory=list)
+    # What it cost, for all stored results, to confirm in full precision what a fast search found.
+    confirming_queries: int = 0
 
     @classmethod
     def from_stored(cls, fields: dict[str, Any]) -> "Job":
@@ -123,6 +130,9 @@ class Manifest:
     unreadable: list[str]  # The image files that could not be decoded.
     # Those that were left out because their goals depend on an answer that was unusable.
     unanswered: list[str] = dataclasses.field(default_factory=list)
+    model_name: str = ""  # What reports call the model. `from_json` never leaves it empty.
+    # The output of each of `settings.surrogate` for the image of `fingerprint`.
+    surrogate_fingerprints: list[list[float | None]] = dataclasses.field(default_factory=list)
 
     @property
     def is_random(self) -> bool:
@@ -139,6 +149,7 @@ class Manifest:
         elif version != FORMAT_VERSION:
             raise ValueError(f"it has format version {version}; upgrade querax to read it")
         content["settings"] = Settings(**content["settings"])
+        content["model_name"] = content.get("model_name") or content["settings"].model
         content["jobs"] = [Job.from_stored(job) for job in content["jobs"]]
         content["sources"] = [Source(**source) for source in content["sources"]]
         return cls(**content)

@@ -28,6 +28,7 @@ from querax_experiments.runs import fingerprints, resuming, sampling
 from querax_experiments.runs.cases import Case, batch_goal, in_groups, job_cases
 from querax_experiments.runs.classifier import Classifier
 from querax_experiments.runs.manifest import Job, Manifest, Settings, Source, current_versions
+from querax_experiments.runs.surrogates import NamedSurrogate
 from querax_experiments.runs.watched import WatchedModel
 
 # With a small --limit, targets and starts are still drawn from so many images.
@@ -41,6 +42,7 @@ class Request:
 
     settings: Settings
     classifier: Classifier
+    surrogates: list[NamedSurrogate]
     dataset: datasets.Dataset
     labels: datasets.Labelled  # The true labels of the images that the run may use.
     batch_size: int | None  # None to choose one.
@@ -73,13 +75,16 @@ class Request:
                 raise ValueError(f"{path} has changed since the run began")
         return np.stack([self.read(source.file) for source in sources])
 
+    def attack(self, text: str) -> querax.Attack:
+        return catalog.parse_attack(text, [surrogate.model for surrogate in self.surrogates])
+
     def session(
         self, model: Model, plan: Manifest, job: Job, cases: list[Case], **more: Any
     ) -> querax.Session:
         """Returns the attack on some cases of a job."""
         starts = [case.start for case in cases if case.start is not None]
         return querax.Session(
-            catalog.with_settings(catalog.parse_attack(job.attack), job.attack_settings),
+            catalog.with_settings(self.attack(job.attack), job.attack_settings),
             model,
             self.pixels([case.source for case in cases]),
             _goal(job, cases),
@@ -121,10 +126,11 @@ def _draft(request: Request, is_random: bool) -> Manifest:
     names, classes = len(settings.class_names), len(fingerprint)
     if model.outputs != "labels" and names not in (0, classes):
         raise ValueError(f"--class_names has {names} names, but the model has {classes} classes")
-    jobs = _sweep(settings, sources, model.outputs)
+    jobs = _sweep(request, sources)
     largest_shard = math.ceil(max(job.images for job in jobs) / settings.shard_count)
     return Manifest(
         settings=settings,
+        model_name=request.classifier.name,
         weights=request.classifier.weights,
         weights_sha256=request.classifier.weights_sha256,
         images_sha256=datasets.images_sha256(request.hashes, request.labels),
@@ -137,6 +143,7 @@ def _draft(request: Request, is_random: bool) -> Manifest:
         sources=sources,
         unreadable=unreadable,
         unanswered=unanswered,
+        surrogate_fingerprints=[surrogate.fingerprint(image) for surrogate in request.surrogates],
     )
 
 
@@ -174,19 +181,29 @@ def resume(request: Request, stored: Manifest, out: Path) -> Manifest:
             f"{out} was run on a model that gave other outputs; "
             "repeat the command once that model is back, or give another --out"
         )
+    for surrogate, output in zip(request.surrogates, stored.surrogate_fingerprints, strict=True):
+        if not surrogate.matches(output, image):
+            raise ValueError(
+                f"the surrogate {surrogate.name} gave other outputs when {out} began; "
+                "restore it, or give another --out"
+            )
     # A budget of 0 paid for no checks.
     return plan if stored.settings.budget else _checked(request, plan)
 
 
-def _sweep(settings: Settings, sources: list[Source], outputs: Outputs) -> list[Job]:
+def _sweep(request: Request, sources: list[Source]) -> list[Job]:
     """Returns a job for each attack, goal and K."""
     jobs: dict[str, Job] = {}
+    settings, names = request.settings, [surrogate.name for surrogate in request.surrogates]
     for text, goal, k in itertools.product(settings.attack, settings.goal, settings.k):
-        attack, name = catalog.parse_attack(text), _job_name(text, goal, k)
+        attack, name = request.attack(text), _job_name(text, goal, k)
         if name in jobs:
             raise ValueError(f"{jobs[name].attack} and {text} would share a folder; run them apart")
-        job = Job(name, text, catalog.settings_of(attack), attack.distance.name, goal, k)
-        job = dataclasses.replace(job, access=_access(attack, outputs))
+        job = Job(
+            *(name, text, catalog.settings_of(attack), attack.distance.name, goal, k),
+            access=_access(attack, request.watched.kind),
+            surrogates=names if catalog.takes_surrogates(attack) else [],
+        )
         if not (cases := job_cases(job, settings, sources)):
             raise ValueError("every image already has one of the targets as its label")
         jobs[name] = dataclasses.replace(job, images=len(cases))

@@ -10,7 +10,7 @@ from typing import Any
 # Long work calls this, with a function that saves it, wherever it could stop.
 Pause = Callable[[Callable[[], None]], None]
 
-_TOO_LONG_TO_SHOW = ("class_names", "images", "mask", "weights", "initial_weights")
+_TOO_LONG_TO_SHOW = ("class_names", "images", "mask", "surrogate", "weights", "initial_weights")
 
 
 @contextlib.contextmanager
