@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from querax import inputs
 from querax.answers import Outputs, judge, to_logits
@@ -15,9 +14,10 @@ from querax.attack import Attack
 from querax.compiling import compiled
 from querax.goals import Goal
 from querax.label_checks import Boundary, examine_boundary
-from querax.levels import LEVELS
+from querax.levels import LEVELS, round_batch
 from querax.models import HostModel, JaxModel, Model
 from querax.settings import static
+from querax.types import Batch
 
 _ROWS = 3
 # Between equal calls, outputs may differ by this share of their range, as they do on a GPU.
@@ -28,7 +28,6 @@ _NOISE_MULTIPLE = 4
 _DRAWS_OF_A_RANDOM_MODEL = 8
 _MASKED = -1e8  # A score below this only rules its class out.
 
-Batch = Float[np.ndarray, "b h w c"]
 _Evaluate = Callable[..., np.ndarray]
 
 
@@ -58,7 +57,7 @@ class Checks:
 def evaluate(model: Model, images: Batch) -> np.ndarray:
     """Returns the outputs of either kind of model, as the driver would compute them."""
     if isinstance(model, HostModel):
-        return model(images)
+        return model(round_batch(images) if model.takes_8_bit else images)
     return np.asarray(compiled(JaxModel.__call__)(model, images))
 
 
@@ -101,8 +100,8 @@ def _check_repeatable(
 ) -> Checks:
     """Measures how the answer for one image varies: between calls, batches and batch sizes."""
     noise = LEVELS[np.random.default_rng(0).integers(256, size=rows.shape[1:])]
-    neighbour = np.clip(rows[0] + np.sign(noise - 0.5) * LEVELS[1], 0, 1)
-    others = np.stack([noise, LEVELS[np.round(neighbour * 255).astype(int)], rows[0]])
+    neighbour = round_batch(rows[0] + np.sign(noise - 0.5) * LEVELS[1])
+    others = np.stack([noise, neighbour, rows[0]])
     again, among_others, alone = evaluate(rows), evaluate(others), evaluate(rows[:1])
     if outputs != "labels":
         _check_kind(np.concatenate([output, among_others]).astype(np.float64), outputs)

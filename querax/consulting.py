@@ -1,7 +1,7 @@
 """Calls a model on a batch of queries, with the backward pass that a white-box attack needs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -33,14 +33,25 @@ def require_access(attack: Attack, model: Model, lacks_start: bool = False) -> N
         )
     if attack.needs_gradient and isinstance(model, HostModel) and model.backward is None:
         raise ValueError(f"{name} needs gradients: use a JAX model, or give HostModel `backward`")
+    if isinstance(model, HostModel) and model.takes_8_bit and not attack.survives_rounding:
+        raise ValueError(
+            f"the model takes only 8-bit images, and rounding would erase {name}'s queries; use "
+            "an attack with `survives_rounding`, such as AutoL2 or AutoL0"
+        )
 
 
 def consult(
-    attack: Attack, model: Model, queries: Any, goals: Goal, scales: Any
+    attack: Attack,
+    model: Model,
+    queries: Any,
+    goals: Goal,
+    scales: Any,
+    through: Callable[[Any], np.ndarray] | None = None,
 ) -> tuple[Any, Any]:
     """Returns the model's outputs, and the gradients of the attack's objective or None.
 
-    Each query has its goal, and the `usual_scale` of its logits.
+    Each query has its goal, and the `usual_scale` of its logits. A host model may be called
+    `through` a function that calls it in turn.
     """
     require_access(attack, model)
     if not isinstance(model, HostModel):
@@ -54,14 +65,15 @@ def consult(
     if isinstance(queries, jax.core.Tracer):
         raise ValueError("a HostModel cannot be traced: use `run`, or `ask` and `tell`")
     with _blaming_the_model():
-        scores = model(queries)
+        scores = (through or model)(queries)
     if not attack.needs_gradient or model.backward is None:
         return scores, None
     slopes = np.array(
         compiled(_output_gradient)(attack, scores, goals, scales, outputs=model.outputs)
     )
     with _blaming_the_model():
-        gradient = np.array(model.backward(np.array(queries), slopes), np.float32)
+        gradient = model.backward(model.handed_over(queries), slopes)
+        gradient = model.handed_over(gradient).astype(np.float32)
         if gradient.shape != queries.shape:
             raise ValueError(f"`backward` must return {queries.shape}, not {gradient.shape}")
     return scores, gradient

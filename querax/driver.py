@@ -18,7 +18,7 @@ from querax.eight_bit import EightBitSearch
 from querax.evidence import Evidence
 from querax.goals import Goal
 from querax.levels import is_8_bit
-from querax.models import JaxModel, as_model
+from querax.models import HostModel, JaxModel, as_model
 from querax.settings import require_between, require_integer
 from querax.status import Status, first_status
 from querax.types import Count, Flag, Image, Key, Real, Scalar, Whole
@@ -327,6 +327,8 @@ def step(attack: Attack, model: Any, state: State) -> tuple[State, Info]:
         (True, True)
     """
     attack, model = constant(attack), as_model(model)
+    if isinstance(model, HostModel) and model.takes_8_bit and not state.task.quantize:
+        raise ValueError("the model takes only 8-bit images: give `init` quantize=True")
     query = ask(attack, state)
     batch = jax.tree.map(lambda leaf: leaf[None], (query, state.task.goal, state.evidence.scale))
     fixed = constant(model) if isinstance(model, JaxModel) else model

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
-from querax.levels import LEVELS
-
-Batch = Float[np.ndarray, "b h w c"]
+from querax.levels import round_batch
+from querax.types import Batch
 
 _BISECTIONS = 22
 # Points on both sides of the boundary, as shares of the line on which it was found.
@@ -43,7 +41,7 @@ def examine_boundary(
 
     def has_crossed(shares: np.ndarray, rows: int) -> np.ndarray:
         points = first + np.clip(shares, 0, 1).astype(np.float32)[:, None, None, None] * change
-        points = np.clip(points, 0, 1) if exact else LEVELS[np.round(points * 255).astype(int)]
+        points = np.clip(points, 0, 1) if exact else round_batch(points)
         return top_labels(points, rows) != labels[0]
 
     share = 0.5

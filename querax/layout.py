@@ -13,7 +13,7 @@ from querax.settings import require_integer
 
 
 class Layout(NamedTuple):
-    """A model call has `slots` times `width` rows.
+    """A model call, or the calls that are in flight together, have `slots` times `width` rows.
 
     Attributes:
         slots: The images in progress at once. Each device has as many.
@@ -47,13 +47,13 @@ def plan(
     devices = jax.local_devices() if devices is None else list(devices)
     rows = batch_size or memory.default_batch_size(shape[1:])
     if isinstance(model, HostModel):
-        devices = devices[:1]
+        devices, rows = devices[:1], rows * model.calls_in_flight
     elif width is None and getattr(model.params, "prefers_whole_rounds", False):
         width = attack.usual_round_size(shape[1:])
     if width is None:
         unused_rows_cost = devices[0].platform == "cpu" and not isinstance(model, HostModel)
         width = _filling_width(max(rows // images, 1), round_size, unused_rows_cost)
-    width = min(int(width), round_size or width, batch_size or width)
+    width = min(int(width), round_size or width, rows if batch_size else width)
 
     most = max(rows // width, 1 if batch_size else len(devices))
     devices = devices[: min(most, images)]

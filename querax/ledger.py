@@ -87,7 +87,14 @@ class Ledger:
         order = np.lexsort((history.queries, history.image))
         history = History(*(column[order] for column in history))
         columns = (getattr(self, name) for name in _COLUMNS)
-        return Result(*columns, history, check_queries, self.diagnostics, is_random)  # type: ignore[call-arg]
+        return Result(
+            *columns,
+            history,
+            check_queries,
+            self.diagnostics,
+            np.zeros_like(self.queries),
+            is_random,
+        )  # type: ignore[call-arg]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         leaves = zip(*self.searches.values(), strict=True)

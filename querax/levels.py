@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from querax.types import Flag, Image
+from querax.types import Batch, Flag, Image
 
 # XLA divides by a constant through its reciprocal, which rounds differently from the
 # division with which users read a file. A table gives their values exactly.
@@ -15,6 +15,11 @@ def round_image(image: Image, source: Image) -> Image:
     """Rounds to the nearest levels. Values that round to those of `source` stay equal to them."""
     rounded = jnp.asarray(LEVELS)[jnp.round(jnp.clip(image, 0, 1) * 255).astype(jnp.int32)]
     return jnp.where(jnp.abs(rounded - source) <= ROUND_OFF, source, rounded)
+
+
+def round_batch(images: Batch) -> Batch:
+    """Rounds to the nearest levels, on the host."""
+    return LEVELS[np.round(np.clip(images, 0, 1) * 255).astype(int)]
 
 
 def is_8_bit(image: Image) -> Flag:

@@ -19,7 +19,7 @@ from querax.control import select
 from querax.driver import State
 from querax.goals import Goal
 from querax.models import JaxModel
-from querax.types import Count, Image, Key, Whole
+from querax.types import Count, Image, Images, Key, Whole
 
 AXIS = "images"
 LONGEST_CHUNK = 256  # In model calls.
@@ -111,7 +111,20 @@ def _tell(
     return jax.lax.fori_loop(0, jnp.max(counts), tell_one, first)
 
 
-ask_batch, tell_batch = compiled(_ask), compiled(_tell, donate=(1,))
+@compiled
+def ask_batch(attack: Attack, states: State, *, width: int) -> tuple[Images, Counts]:
+    """Returns the queries as the rows of one batch, and how many of each image's are meant."""
+    queries, counts = _ask(attack, states, width=width)
+    return jax.lax.collapse(queries, 0, 2), counts
+
+
+@functools.partial(compiled, donate=(1,))
+def tell_batch(
+    attack: Attack, states: State, rows: Images, counts: Counts, answers: Any, *, outputs: Outputs
+) -> tuple[State, Trace]:
+    """Takes what `ask_batch` returned, with answers that have a row for each image."""
+    queries = rows.reshape(len(counts), -1, *rows.shape[1:])
+    return _tell(attack, states, queries, counts, answers, outputs=outputs)
 
 
 @functools.partial(compiled, donate=(2,))

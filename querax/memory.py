@@ -52,7 +52,9 @@ def group_size(model: Model, images: int, batch_size: int, image_shape: tuple[in
 
     A host model is sent no rows for finished images, so it needs none to replace them.
     """
-    if isinstance(model, HostModel) or images <= batch_size:
+    if isinstance(model, HostModel):
+        return batch_size * model.calls_in_flight
+    if images <= batch_size:
         return batch_size
     most = min(
         _BATCHES_PER_GROUP * batch_size, _capacity(_CORE_GROUP, _ACCELERATOR_GROUP, image_shape)

@@ -1,17 +1,21 @@
 """Adapters that give every classifier one form: a batch of images in, outputs out."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from querax.answers import Outputs
-from querax.settings import require_choice
-from querax.types import Images
+from querax.settings import require_choice, require_integer
+from querax.types import AnyImages, Images
+
+Precision = Literal["auto", "highest", "fast"]
 
 # GPUs and TPUs default to 10 or 7 bits of mantissa, which would erase small probes
 # and move the decision boundary from one batch size to the next.
@@ -60,6 +64,13 @@ class HostModel:
         backward: Only for white-box attacks. It is called right after `function`, with
             the same images and a gradient with respect to their outputs, and returns
             that gradient with respect to the images.
+        calls_in_flight: How many calls a run may make at once, each from its own thread and
+            of at most `batch_size` rows. It hides the delay of a slow service.
+        takes_8_bit: Whether the model takes only 8-bit images, as a service that is sent
+            PNG files does. Every value that it gets is then a multiple of 1/255. This
+            implies `quantize`, and an attack that needs finer queries is refused.
+        takes_device_arrays: A subclass sets this class attribute to be handed `jax.Array`
+            batches on JAX's device. They are not copies, so it must not write to them.
 
     Example:
         >>> service = querax.HostModel(lambda batch: model(batch).argmax(axis=1), outputs="labels")
@@ -67,19 +78,37 @@ class HostModel:
         (2,)
     """
 
-    function: Callable[[np.ndarray], Any]
+    function: Callable[[Any], Any]
     outputs: Outputs = "logits"
-    backward: Callable[[np.ndarray, np.ndarray], Any] | None = None
+    backward: Callable[[Any, np.ndarray], Any] | None = None
+    calls_in_flight: int = 1
+    takes_8_bit: bool = False
+
+    takes_device_arrays: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_choice("outputs", self.outputs, get_args(Outputs))
+        require_integer("calls_in_flight", self.calls_in_flight, minimum=1)
+        require_choice("takes_8_bit", self.takes_8_bit)
+        if self.backward is not None and self.calls_in_flight > 1:
+            raise ValueError("`backward` must follow its own call, so calls_in_flight must be 1")
 
-    def __call__(self, images: Images | Float[np.ndarray, "b h w c"]) -> np.ndarray:
-        # Both are copies, since a function may work in place or reuse its output buffer.
-        output = self.function(np.array(images))
+    def __call__(self, images: AnyImages) -> np.ndarray:
+        output = self.function(self.handed_over(images))
         if isinstance(output, Mapping | tuple) or np.asarray(output).dtype == object:
             raise ValueError(f"the model must return an array, not a {type(output).__name__}")
+        # A function may reuse its output buffer.
         return _one_row_each(np.asarray(output).copy(), len(images))
+
+    def handed_over(self, images: AnyImages) -> AnyImages:
+        """Returns a batch as the model takes it. NumPy gets a copy, which it may write to."""
+        return jnp.asarray(images) if self.takes_device_arrays else np.array(images)
+
+    def with_function(self, function: Callable[[Any], Any]) -> Self:
+        """Returns a model of the same class and settings that calls another function."""
+        other = copy.copy(self)
+        object.__setattr__(other, "function", function)
+        return other
 
 
 Model = JaxModel | HostModel
@@ -92,7 +121,7 @@ def as_model(model: Any) -> Model:
     if hasattr(model, "apply") and not jax.tree_util.is_tree_node(type(model)):
         raise ValueError(
             "wrap a Linen module as querax.JaxModel(module.apply, variables), "
-            "and a PyTorch module in querax.HostModel"
+            "and a PyTorch module in querax.TorchModel"
         )
     if not callable(model):
         raise ValueError(f"the model must be callable, not {type(model).__name__}")

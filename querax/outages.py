@@ -1,18 +1,21 @@
 """Tells a host model that has broken down from one that cannot answer some image."""
 
+import threading
+
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
+from querax.levels import LEVELS
 from querax.models import HostModel
-
-Batch = Float[np.ndarray, "b h w c"]
+from querax.types import AnyImages
 
 
 class Watch:
     """Calls a host model, and raises rather than let an outage pass for robustness.
 
     An unusable answer is asked for once more. If it stays so, an image that had a good
-    answer is sent again, and if that fails too the model is down.
+    answer is sent again, and if that fails too the model is down. Several threads may
+    call it at once.
 
     Attributes:
         queries: The model evaluations that no attack heard.
@@ -21,34 +24,39 @@ class Watch:
     def __init__(self, model: HostModel, may_ask_again: bool) -> None:
         self._model, self._may_ask_again, self.queries = model, may_ask_again, 0
         self._row_shape: tuple[int, ...] | None = None
-        self._answered: Batch | None = None
+        self._answered: AnyImages | None = None
+        self._lock = threading.Lock()
 
-    def __call__(self, images: Batch) -> np.ndarray:
+    def __call__(self, images: AnyImages) -> np.ndarray:
         output = self._ask(images)
         if self._may_ask_again and (unusable := ~self.usable(output)).any():
             output[unusable] = self._ask(images[unusable])
         informative = self._informative(output)
         if self._answered is None and informative.any():
-            self._answered = images[informative][:1]
+            self._answered = images[np.flatnonzero(informative)[:1]]
         # A model that has only ever given all classes one score may simply be constant.
         suspect = informative if self._answered is not None else self.usable(output)
         if self._may_ask_again and not suspect.all():
             self._require_working(images)
-        self.queries -= len(images)
+        self._count(-len(images))
         return output
 
-    def _require_working(self, images: Batch) -> None:
+    def _require_working(self, images: AnyImages) -> None:
         if self._answered is not None:
             works = self._informative(self._ask(self._answered))
         else:
-            noise = np.random.default_rng(0).integers(256, size=images[:1].shape)
-            works = self.usable(self._ask(noise.astype(np.float32) / np.float32(255)))
+            noise = np.random.default_rng(0).integers(256, size=(1, *images.shape[1:]))
+            works = self.usable(self._ask(LEVELS[noise]))
         if not works.all():
             raise ValueError("its answers have become unusable: NaN, no class, or all equal")
 
-    def _ask(self, images: Batch) -> np.ndarray:
+    def _count(self, queries: int) -> None:
+        with self._lock:
+            self.queries += queries
+
+    def _ask(self, images: AnyImages) -> np.ndarray:
         output = self._model(images)
-        self.queries += len(images)
+        self._count(len(images))
         self._row_shape = output.shape[1:] if self._row_shape is None else self._row_shape
         if output.shape[1:] != self._row_shape:
             raise ValueError(

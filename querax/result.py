@@ -52,6 +52,8 @@ class Result:
         history: Every improvement.
         check_queries: The evaluations spent on checking the model, for all images.
         diagnostics: What only this attack knows, by name.
+        confirming_queries: Each image's further evaluations, which repeated a query in full
+            precision after a fast search. The attack does not hear them.
         is_random: Whether the checks found the model random.
 
     Example:
@@ -67,6 +69,7 @@ class Result:
     history: History
     check_queries: int
     diagnostics: dict[str, np.ndarray]
+    confirming_queries: Int[np.ndarray, " images"]
     is_random: bool = False
 
     @property

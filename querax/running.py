@@ -6,6 +6,7 @@ from typing import Any
 from querax.attack import Attack
 from querax.checks import Checks
 from querax.goals import Goal
+from querax.models import Precision
 from querax.result import Result
 from querax.session import Session
 from querax.types import Key
@@ -24,6 +25,7 @@ def run(
     quantize: bool = False,
     stop_at: float | None = None,
     mask: Any = None,
+    precision: Precision = "auto",
     batch_size: int | None = None,
     width: int | None = None,
     devices: Sequence[Any] | None = None,
@@ -44,6 +46,8 @@ def run(
         quantize: Whether results must be 8-bit images, which survive being saved as PNG.
         stop_at: An image stops once its result is within this distance.
         mask: `[H, W]` or `[B, H, W]`, true at the pixels that may change.
+        precision: "fast" searches a JAX model in reduced precision, and confirms each result in
+            full precision. "highest" never does. "auto" is fast where that pays.
         batch_size: The most rows in a model call. The default suits the images' size.
         width: The most queries of one image in a model call. The default fills the batch.
         devices: The devices that share each batch. The default is all local ones.

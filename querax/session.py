@@ -1,10 +1,9 @@
 """The loop that runs an attack on many images, and can be stopped and continued."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -14,11 +13,12 @@ from querax.attack import Attack
 from querax.checks import Checks, check_model
 from querax.consulting import ModelFailure, require_access
 from querax.goals import Goal
+from querax.in_flight import Dispatcher
 from querax.ledger import Indices, Ledger
-from querax.models import HostModel, JaxModel, as_model
+from querax.models import HostModel, JaxModel, Precision, as_model
 from querax.outages import Watch
 from querax.result import Result
-from querax.settings import require_between, require_integer
+from querax.settings import require_between, require_choice, require_integer
 from querax.slots import EMPTY, Slots
 from querax.status import Status
 from querax.types import Key
@@ -79,6 +79,7 @@ class Session:
         quantize: bool = False,
         stop_at: float | None = None,
         mask: Any = None,
+        precision: Precision = "auto",
         batch_size: int | None = None,
         width: int | None = None,
         devices: Sequence[Any] | None = None,
@@ -91,6 +92,8 @@ class Session:
         self._attack, self._model, self._budget = attack, as_model(model), int(budget)
         self._stop_at = 0.0 if stop_at is None else stop_at
         require_between("stop_at", self._stop_at, 0, math.inf)
+        require_choice("precision", precision, get_args(Precision))
+        quantize = quantize or (isinstance(self._model, HostModel) and self._model.takes_8_bit)
         self._key, self._quantize = inputs.typed_key(key), bool(quantize)
         images = inputs.image_batch("images", images)
         starts = None if starts is None else inputs.image_batch("starts", starts)
@@ -119,10 +122,11 @@ class Session:
         round_size = really_run.round_size(images.shape[1:]) or 1
         self._calls_per_round = math.ceil(round_size / self._layout.width)
         self._watch: Watch | None = None
+        self._dispatcher: Dispatcher | None = None
         if isinstance(self._model, HostModel):
             # `backward` must follow the very call that it belongs to.
             self._watch = Watch(self._model, may_ask_again=not attack.needs_gradient)
-            self._model = dataclasses.replace(self._model, function=self._watch)
+            self._dispatcher = Dispatcher(self._watch, self._model.calls_in_flight)
 
         self._ledger, self._keep_searches = Ledger(images, blank), keep_searches
         self._slots: Slots | None = None
@@ -130,6 +134,8 @@ class Session:
         if checkpoint is not None:
             self._ledger.restore(checkpoint, self._budget)
             self._restore_slots(checkpoint)
+            if self._dispatcher:
+                self._dispatcher.restore(checkpoint)
 
     @property
     def settled_queries(self) -> int:
@@ -159,12 +165,15 @@ class Session:
         self._note(*self._occupants())
         self._slots = None
         unheard = self._watch.queries if self._watch else 0
+        unheard += self._dispatcher.unused_answers if self._dispatcher else 0
         return ledger.result(self.checks.queries + unheard, self.checks.is_random)
 
     def checkpoint(self) -> dict[str, np.ndarray]:
         """Returns all that another session needs to go on from here, as named arrays."""
         self._note(*self._occupants())
-        arrays = self._ledger.to_arrays()
+        arrays = self._ledger.to_arrays() | (
+            self._dispatcher.to_arrays() if self._dispatcher else {}
+        )
         if self._slots is not None:
             arrays["slots.images"] = self._slots.images.copy()
             arrays["slots.calls_until_refill"] = np.array(self._calls_until_refill)
@@ -175,7 +184,7 @@ class Session:
         images = checkpoint.get("slots.images", np.zeros(0, int))
         fewer = self._layout.holding(len(images))
         if 0 < len(images) == fewer.slots <= self._layout.slots:
-            self._slots = Slots(self._attack, self._model, fewer)
+            self._slots = Slots(self._attack, self._model, fewer, self._dispatcher)
             images = np.where(self._ledger.running[images], images, EMPTY)
             self._admit(images, np.ones(len(images), bool))
             self._calls_until_refill = int(checkpoint["slots.calls_until_refill"])
@@ -205,7 +214,7 @@ class Session:
         needed = self._layout.holding(min(ledger.running.sum(), self._layout.slots))
         if self._slots is None or self._repays_compiling(len(self._slots.images) - needed.slots):
             self._note(images, slots)
-            self._slots = Slots(self._attack, self._model, needed)
+            self._slots = Slots(self._attack, self._model, needed, self._dispatcher)
         else:
             finished = ~ledger.running[images]
             self._note(images[finished], slots[finished])

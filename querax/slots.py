@@ -1,7 +1,6 @@
 """The images that are in progress on the devices."""
 
 import time
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from querax import loop
 from querax.attack import Attack
 from querax.consulting import consult
 from querax.driver import State
+from querax.in_flight import Dispatcher
 from querax.layout import Layout
 from querax.models import HostModel, JaxModel, Model
 
@@ -29,7 +29,10 @@ class Slots:
 
     states: State
 
-    def __init__(self, attack: Attack, model: Model, layout: Layout) -> None:
+    def __init__(
+        self, attack: Attack, model: Model, layout: Layout, dispatcher: Dispatcher | None
+    ) -> None:
+        self._dispatcher = dispatcher
         self.images = np.full(layout.slots, EMPTY)
         self._width, self._chunk_calls, self._mesh = layout.width, 1, None
         whole = self._split = layout.devices[0]
@@ -67,15 +70,13 @@ class Slots:
         queries, counts = loop.ask_batch(self._attack, self.states, width=self._width)
         meant = np.arange(self._width) < np.asarray(counts)[:, None]
         about = self.states.task.goal, self.states.evidence.scale
-        about = jax.tree.map(lambda rows: np.asarray(rows)[meant.nonzero()[0]], about)
-
-        def in_their_places(answered: np.ndarray) -> np.ndarray:
-            rows = np.zeros((*meant.shape, *answered.shape[1:]), answered.dtype)
-            rows[meant] = answered
-            return rows
-
-        answers: Any = consult(self._attack, model, np.asarray(queries)[meant], *about)
-        answers = jax.tree.map(in_their_places, answers)
+        goals, scales = jax.tree.map(lambda rows: np.asarray(rows)[meant.nonzero()[0]], about)
+        rows = queries if model.takes_device_arrays else np.asarray(queries)
+        rows = rows if meant.all() else rows.take(np.flatnonzero(meant), axis=0)
+        answers = consult(self._attack, model, rows, goals, scales, self._dispatcher)
+        # A place that is not meant gets some other answer, which is not heard.
+        places = np.maximum(np.cumsum(meant) - 1, 0).reshape(meant.shape)
+        answers = jax.tree.map(lambda answered: answered.take(places, axis=0), answers)
         self.states, trace = loop.tell_batch(
             self._attack, self.states, queries, counts, answers, outputs=model.outputs
         )
