@@ -14,6 +14,7 @@ from querax.session import Interrupted, Session
 from querax.settings import static
 from querax.status import Status
 from querax.surrogates import Surrogate
+from querax.torch_model import TorchModel
 from querax.wrapper import Wrapper
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Status",
     "Surrogate",
     "Task",
+    "TorchModel",
     "Wrapper",
     "ask",
     "init",

@@ -9,8 +9,12 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import Float
 
+from querax_models.extras import import_extra
+
 # The optimiser's tensors, in a file that `querax train` has yet to finish.
 OPTIMIZER_PREFIX = "optimizer."
+# The keys under which training scripts store the state dict, beside the epoch and the like.
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 
 
 class Checkpoint:
@@ -85,13 +89,11 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_pickle(path: Path) -> dict[str, np.ndarray]:
-    try:
-        import torch
-    except ImportError as error:
-        raise ValueError(f"reading {path} needs PyTorch: install the `torch` extra") from error
+    torch = import_extra("torch", extra="torch", needed_by=path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
-        tensors = content.get("state_dict", content)
+        nested = (content.get(key) for key in _STATE_DICT_KEYS)
+        tensors = next((entry for entry in nested if isinstance(entry, Mapping)), content)
         return {name: tensor.detach().float().numpy() for name, tensor in tensors.items()}
     except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
         raise ValueError(f"{path} is not a PyTorch state dict of plain tensors") from error
