@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from querax.answers import Outputs
 from querax.models import HostModel
 from querax.normalization import Normalization
+from querax.types import Images
 
 if TYPE_CHECKING:
     import torch
@@ -32,9 +32,9 @@ class TorchModel(HostModel):
         channels_first: Whether the module takes `[B, C, H, W]`, and not `[B, H, W, C]`.
 
     Example:
-        >>> from torch import nn  # doctest: +SKIP
-        >>> net = nn.Sequential(nn.Flatten(), nn.Linear(192, 10))  # doctest: +SKIP
-        >>> querax.TorchModel(net, mean=0.5, deviation=0.25)(images).shape  # doctest: +SKIP
+        >>> from torch import nn
+        >>> net = nn.Sequential(nn.Flatten(), nn.Linear(192, 10))
+        >>> querax.TorchModel(net, mean=0.5, deviation=0.25)(images).shape
         (2, 10)
     """
 
@@ -80,37 +80,38 @@ class _Passes:
         # `Tensor.view`, so it is kept only for a module that was converted to it.
         self._keeps_layout = any(w.ndim == 4 and not w.is_contiguous() for w in weights)
 
-    def forward(self, images: Any) -> np.ndarray:
+    def forward(self, images: Images) -> np.ndarray:
         import torch
 
         with torch.no_grad(), _evaluating(self._module):
-            output = self._apply(self._to_torch(images)).detach()
+            output = self._apply(self._shared(images)).detach()
         # NumPy has no bfloat16.
         return (output.float() if output.dtype == torch.bfloat16 else output).cpu().numpy()
 
-    def backward(self, images: Any, slopes: Any) -> Float[np.ndarray, "b h w c"]:
+    def backward(self, images: Images, slopes: np.ndarray) -> Images:
         """Repeats the forward pass, so that black-box attacks never pay for recording it."""
         import torch
 
-        inputs = self._to_torch(images).requires_grad_()
+        inputs = self._shared(images).requires_grad_()
         with torch.enable_grad(), _evaluating(self._module):
             output = self._apply(inputs)
-            (gradient,) = torch.autograd.grad(output, inputs, self._to_torch(slopes))
-        return gradient.cpu().numpy()
+            (gradient,) = torch.autograd.grad(output, inputs, output.new_tensor(slopes))
+        return jax.device_put(jnp.from_dlpack(gradient.contiguous()), images.sharding)
 
-    def _to_torch(self, array: Array | np.ndarray) -> "torch.Tensor":
+    def _shared(self, images: Images) -> "torch.Tensor":
+        """Returns a tensor in the same memory, unless only JAX uses the accelerator."""
         import torch
 
-        if self._device.type != "cuda":  # Such a PyTorch may be unable to read a GPU's memory.
-            array = jax.device_put(array, jax.local_devices(backend="cpu")[0])
-        return torch.from_dlpack(jnp.asarray(array)).to(self._device)
+        if self._device.type != "cuda":
+            images = jax.device_put(images, jax.local_devices(backend="cpu")[0])
+        return torch.from_dlpack(images)
 
     def _apply(self, images: "torch.Tensor") -> "torch.Tensor":
         import torch
 
         self._normalization.require_channels(images.shape[-1])
         # This makes a new tensor, so a module that works in place cannot change JAX's array.
-        inputs = (images - self._mean).div_(self._deviation).to(self._dtype)
+        inputs = (images.to(self._device) - self._mean).div_(self._deviation).to(self._dtype)
         if self._channels_first:
             inputs = inputs.permute(0, 3, 1, 2)
         output = self._module(inputs if self._keeps_layout else inputs.contiguous())

@@ -33,7 +33,7 @@ def load(
     # Exporters put large weights beside the graph, as NAME.onnx.data or NAME.onnx_data.
     beside = (file.with_name(file.name + ending) for ending in (".data", "_data"))
     files = (file, *filter(Path.is_file, beside))
-    model = querax.HostModel(graph, outputs)
+    model = querax.HostModel(graph, outputs, takes_8_bit=graph.takes_bytes)
     return Pretrained(model, file.name, graph.input_shape, Preprocessing(), (), (), files)
 
 

@@ -23,8 +23,11 @@ NAMES = {
 # These only hold what the others return or are given.
 RECORDS = {"Answer", "Goal", "History", "Info", "State", "Task", "L0", "L2", "LINF", "Session"}
 PUBLIC = [
-    *(getattr(querax, name) for name in querax.__all__ if name not in RECORDS),
-    *(pytest.param(kind, marks=pytest.mark.slow) for kind in ATTACKS.values()),
+    *(getattr(querax, name) for name in querax.__all__ if name not in {*RECORDS, "TorchModel"}),
+    *(
+        pytest.param(kind, marks=pytest.mark.slow)
+        for kind in (querax.TorchModel, *ATTACKS.values())
+    ),
 ]
 
 

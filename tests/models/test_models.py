@@ -93,7 +93,11 @@ def test_load_says_what_is_wrong(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["card", *(pytest.param(n, marks=pytest.mark.slow) for n in ("load", "Incremental"))]
+    "name",
+    [
+        "card",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("load", "pretrained", "Incremental")),
+    ],
 )
 def test_docstring_examples_run_with_their_downloads(name):
     text = getattr(querax_models, name).__doc__.replace("# doctest: +SKIP", "")
