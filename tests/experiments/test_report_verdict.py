@@ -1,82 +1,30 @@
-"""The report's headline and remarks, on run folders whose results are written directly."""
+"""The report's opening, best rows and remarks, on runs whose results are written directly."""
 
-import dataclasses
-import hashlib
+import functools
 from math import inf
 
 import numpy as np
-import pandas as pd
 import pytest
 
-from querax_experiments import cli
+import written_runs
 from querax_experiments.papers import measures
-from querax_experiments.report import best, curves, grid, outcomes, remarks, tables
-from querax_experiments.runs.manifest import Job, Manifest, Settings, Source
-from querax_experiments.runs.store import RunFolder
-
-SETTINGS = Settings(
-    "net", [], ["untargeted"], [1], [], 100, 0, False, None, [4, 4], 3, "squash", [], 1
-)
-ACCESS = {"cgba": "labels", "fmn": "gradients"}
+from querax_experiments.report import curves, grid, opening, outcomes, remarks, tables
+from written_runs import group, tasks
 
 
 @pytest.fixture
 def run(tmp_path):
-    def write(attack, results, *, name=None, columns=None, top=(0, 1), **changes):
-        """Stores a run. `changes` are fields of its settings, job or manifest.
-
-        `results` has a distance, or a status and a distance, for each image. Each is found
-        with the last query. Images whose names begin with the same letter have the same content.
-        """
-
-        def changed(record):
-            own = {field.name for field in dataclasses.fields(record)} & set(changes)
-            return dataclasses.replace(record, **{field: changes[field] for field in own})
-
-        settings, count = changed(SETTINGS), len(results)
-        job = Job("job", attack, {}, "l2", "untargeted", 1, count, checked=True)
-        job = changed(dataclasses.replace(job, access=ACCESS.get(attack, "scores")))
-        sources = [
-            Source(file, hashlib.sha256(file[0].encode()).hexdigest(), [0], False, list(top), True)
-            for file in results
-        ]
-        manifest = Manifest(
-            settings, None, None, "", [1.0, 0.0], 4, None, 4, {}, [job], sources, []
-        )
-        folder = RunFolder(tmp_path / (name or attack))
-        (part := folder.part(job, 0, 0).path).mkdir(parents=True)
-        folder.save_plan(changed(manifest))
-
-        ends = [
-            end if isinstance(end, tuple) else ("budget_spent", end) for end in results.values()
-        ]
-        status, distance = map(np.array, zip(*ends, strict=True))
-        rows = {
-            "image": [f"./{file}" for file in results],
-            "labels": "0",
-            "targets": "",
-            "start": "",
-        }
-        rows |= {"status": status, "found": distance < inf, "distance": distance}
-        rows |= {"queries": settings.budget, "top_before": "0", "top_after": "1", "png": ""}
-        rows = pd.DataFrame(rows | (columns or {}))
-        rows.to_csv(part / "rows.csv", index=False)
-        history = rows.loc[rows.found, ["queries", "distance"]]
-        history.to_csv(part / "history.csv", index_label="row")
-        source = np.zeros((count, 4, 4, 3), np.uint8)
-        np.savez(part / "images.npz", source=source, adversarial=source + np.float32(0.1))
-        return folder
-
-    return write
+    return functools.partial(written_runs.write, tmp_path)
 
 
-def tasks(*folders):
-    return best.headed_tasks(outcomes.read_runs(folders))
-
-
-def group(*folders):
-    (only,) = tasks(*folders).values()
+def arranged(*folders, budgets=(), **thresholds):
+    (only,) = grid.arrange(outcomes.read_runs(folders), budgets, thresholds)
     return only
+
+
+def opened(*folders, **thresholds):
+    paragraphs = opening.paragraphs(grid.arrange(outcomes.read_runs(folders), (), thresholds))
+    return " ".join(" ".join([text, *map(" ".join, items)]) for text, items in paragraphs)
 
 
 def said(*folders):
@@ -113,10 +61,10 @@ def test_runs_of_other_samples_budgets_and_depths_are_joined_and_it_is_said(run)
     headline = group(first, second)[0]
     assert headline.distances_at(100).tolist() == [inf, 2, 3]
     assert headline.distances_at(headline.budget).tolist() == [1, 1, 3]
-    assert tables.summary(outcomes.read_runs([first, second])).finished[0] == "3/5"
+    assert tables.summary(group(first, second)).cells.finished[0] == "3/5"
     text = said(first, second)
     assert "sum of their budgets, up to 400 queries" in text
-    assert "Not every attack has a result for 2 of the headline's 3 images" in text
+    assert "Not every attack has a result for 2 of the 3 images in" in text
     assert "not 8-bit" in text
 
 
@@ -160,7 +108,7 @@ BROKEN = {
 
 def test_an_image_that_was_not_evaluated_is_not_robust(run):
     folder = run("gsbak", BROKEN)
-    rows = list(grid.apply(group(folder), [100], [2]))
+    rows = arranged(folder, budgets=[100], l2=[2])
     rates = tables.success_rates(rows)[["successes", "images", "accuracy_under_attack"]]
     assert rates.to_numpy().tolist() == [[1, 3, 2 / 4], [2, 3, 1 / 4]]
     assert tables.median_distances(rows)[["images", "median"]].to_numpy().tolist() == [[3, 3]]
@@ -178,8 +126,9 @@ def test_the_headline_leaves_out_only_what_no_attack_evaluated(run):
 
 
 def test_a_run_without_an_evaluated_image_has_no_accuracy(run):
-    rows = list(grid.apply(group(run("gsbak", {"a": ("invalid_scores", inf)})), [], []))
+    rows = arranged(folder := run("gsbak", {"a": ("invalid_scores", inf)}))
     assert tables.success_rates(rows).accuracy_under_attack.isna().all()
+    assert "gsbak could evaluate no image" in opened(folder)
 
 
 def test_a_plain_run_needs_no_remark(run):
@@ -192,6 +141,9 @@ def test_a_plain_run_needs_no_remark(run):
     [
         ("gsbak", {"is_random": True}, "The model was random"),
         ("gsbak", {"checked": False}, "checks of the model were skipped for gsbak"),
+        ("gsbak", {"images": 5}, "gsbak has finished 2 of its 5 images"),
+        ("gsbak", {"confirming_queries": 7}, "took 7 queries in all to confirm"),
+        ("square:radius=1", {}, "fixed in advance for square:radius=1"),
         ("auto_l2", {"columns": {"found_by_labels": [True, False]}}, "labels alone on 1 of 2"),
     ],
 )
@@ -216,8 +168,8 @@ def test_labels_do_not_beat_scores_that_were_never_shown(run):
 def test_the_white_box_is_paired_with_the_headline(run):
     black = run("gsbak", {"a": 2, "b": 90, "c": 8}), run("cgba", {"a": 9, "b": 30, "c": 9})
     text = said(*black, run("fmn", {"z": 0.1, "c": 1, "b": 10, "a": 1}))
-    assert "lies below the headline: it got closer on 3 of 3 images" in text
-    assert "the distance of the headline is 3 times as large" in text
+    assert 'fmn beats "best per image": it got closer on 3 of 3 images' in text
+    assert 'the distance of "best per image" is 3 times as large' in text
     assert "masked" not in text
     assert "masked gradients" in said(*black, run("fmn", {"a": 3, "b": inf}, name="masked"))
     assert "shares no fooled image" in said(*black, run("fmn", {"z": 1}, name="apart"))
@@ -237,13 +189,13 @@ STOPPED = {"a": ("close_enough", 0.45), "b": ("close_enough", 0.4), "c": 2}
 
 def test_a_run_that_stopped_early_shows_only_what_it_measured(run):
     folder = run("gsbak", STOPPED, stop_at=0.5)
-    rows = list(grid.apply(group(folder), [100], [0.1, 3]))
+    rows = arranged(folder, budgets=[100], l2=[0.1, 3])
     rates = tables.success_rates(rows)
     assert rates[["threshold", "successes"]].to_numpy().tolist() == [[0.5, 2], [3, 3], [inf, 3]]
     distances = tables.median_distances(rows).iloc[0]
     assert (distances.found, distances.images) == (3, 3)
     assert distances["median":].isna().all()
-    assert tables.summary(outcomes.read_runs([folder]))["median"].tolist() == ["-"]
+    assert tables.summary(rows).cells["median"].tolist() == ["-"]
     assert all(np.isnan(row["value"]) for row in measures.rows(rows[0], ["median", "mean"]))
     medians, _, by_threshold = (axes.lines[0] for axes in curves.overview(rows).axes)
     assert np.isnan(medians.get_ydata()).all()
@@ -254,31 +206,130 @@ def test_a_run_that_stopped_early_shows_only_what_it_measured(run):
 def test_the_headline_has_a_median_unless_it_rests_on_a_stopped_search(run):
     stopped = run("gsbak", STOPPED, stop_at=0.5)
     closer, farther = (run("cgba", dict.fromkeys("abc", d), name=str(d)) for d in (0.4, 0.42))
-    medians = (
-        tables.summary(outcomes.read_runs([stopped, o]))["median"] for o in (closer, farther)
-    )
+    medians = (tables.summary(group(stopped, o)).cells["median"] for o in (closer, farther))
     assert [column[0] for column in medians] == ["0.4", "-"]
 
 
-def test_every_output_begins_with_the_headline(run, tmp_path, capsys):
-    first = run("square", {"a": 0.01, "b": 0.05}, norm="linf", name="<i>", checked=False)
-    second = run("square", {"b": 0.02, "a": 0.04}, norm="linf")
-    flags = "--linf_thresholds=0.03", "--budgets=100", f"--out={tmp_path}"
-    assert cli.main(["report", str(first.path), str(second.path), *flags]) == 0
-    printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text("utf-8")
-    for text in (printed, page, (tmp_path / "tables.tex").read_text("utf-8")):
-        assert text.index(best.NAME) < text.index("square")
-    assert "The checks of the model were skipped" in printed
-    assert page.index("The checks of the model were skipped") < page.index("<h2>")
-    assert "<i>" not in page
-    assert "a: L-infinity distance 0.01" in page
+def test_a_run_that_stored_no_name_joins_a_named_one_of_the_same_weights(run):
+    weights = {"weights": "/w.pth", "weights_sha256": "1"}
+    named = run("gsbak", {"a": 1}, model_name="net (w.pth)", **weights)
+    assert len(tasks(named, run("cgba", {"a": 2}, **weights))) == 1
+    assert len(tasks(named, run("simba", {"a": 2}, model_name="Mine", **weights))) == 2
 
-    rates, distances, images = (
-        pd.read_csv(tmp_path / f"{name}.csv") for name in ("success", "distance", "images")
+
+def test_the_opening_answers_the_question(run):
+    results = {"a": 0.5, "b": 1.5, "c": 3, "d": inf, "e": ("already_adversarial", 0)}
+    text = opened(
+        run("gsbak", results, model_name="My net"), run("cgba", results, model_name="My net")
     )
-    assert rates.attack[0] == distances.attack[0] == images.attack[0] == best.NAME
-    assert rates.successes[rates.threshold == 0.03].tolist() == [2, 1, 1]
-    assert distances["median"].tolist() == pytest.approx([0.015, 0.03, 0.03])
-    assert images.distance.tolist()[:2] == [0.01, 0.02]
-    figure = curves.overview(list(grid.apply(group(first, second), [], [])))
-    assert figure.axes[0].lines[0].get_xydata()[-1] == pytest.approx([100, 0.015])
+    assert text.startswith("My net has a clean accuracy of 80%: it classifies 4 of 5")
+    assert "accuracy is 60% within an L2 distance of 1, 40% within 2 and 20% within 4." in text
+    assert "sought any wrong answer. It saw the model's scores" in text
+    assert "had 200 queries for each of 5 images" in text
+    assert "Every distance is an upper bound" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"access": "labels"}, "saw only the labels"),
+        ({"access": "gradients"}, "Under white-box attack"),
+        ({"model_labelled": True}, "it has no clean accuracy"),
+        ({"sample": "correct"}, "chosen among those that the model classifies correctly"),
+        ({"goal": "targeted"}, "its share of images not fooled is"),
+        ({"k": 3}, "its top-3 accuracy is"),
+        ({"image_size": [32, 32]}, "an L2 distance of 0.25, 100% within 0.5 and 0% within 1."),
+        ({"norm": "l0"}, "0% within 1 changed pixel, 0% within 10,"),
+    ],
+)
+def test_the_opening_claims_only_what_the_run_shows(run, changes, words):
+    assert words in opened(run("gsbak", {"a": 1}, **changes))
+
+
+def test_an_8_bit_change_of_n_levels_is_within_n_over_255(run):
+    levels = np.arange(256, dtype=np.float32) / np.float32(255)
+    worst = float(np.max(levels[4:] - levels[:-4]))
+    assert worst > np.float32(4 / 255)
+    text = opened(run("rays", {"a": worst, "b": 5 / 255}, norm="linf"))
+    assert "100% within an L-infinity distance of 2/255, 50% within 4/255 and 0% within 8" in text
+
+
+def test_a_threshold_is_added_near_the_median_unless_that_is_a_damaged_picture(run):
+    assert arranged(run("gsbak", {"a": 18}))[0].thresholds == [1, 2, 4, 20]
+    assert arranged(run("cgba", {"a": 159}))[0].thresholds == [1, 2, 4]
+
+
+def test_a_damaged_picture_is_marked_wherever_it_counts(run):
+    rows = arranged(folder := run("gsbak", {"a": 159, "b": 38, "c": inf}), budgets=[100])
+    assert "damaged pictures: 1 of 2 for gsbak. Their distance is over 38.8" in said(folder)
+    rates, distances = (table.cells.iloc[0] for table in tables.of_task(rows))
+    assert rates["any distance"].endswith("(1 damaged)")
+    assert distances.fooled == tables.summary(rows).cells.fooled[0] == "2/3 (1 damaged)"
+    assert tables.success_rates(rows).damaged.tolist() == [0, 0, 0, 1]
+
+
+def test_results_with_surrogates_are_never_merged_with_those_without(run):
+    plain = run("gsbak", {"a": 3, "b": 6}), run("cgba", {"a": 5, "b": 5})
+    guided = [
+        run("gsbak", {"a": 1, "b": 2}, name="one", surrogates=["vit"]),
+        run("gfcs", {"a": 2, "b": 1}, surrogates=["vgg"]),
+    ]
+    assert [(row.method, row.distances_at(100).tolist()) for row in group(*guided, *plain)] == [
+        ("best per image", [3, 5]),
+        ("gsbak", [3, 6]),
+        ("cgba", [5, 5]),
+        ("best per image with surrogates vit + vgg", [1, 1]),
+        ("gsbak with surrogate vit", [1, 2]),
+        ("gfcs with surrogate vgg", [2, 1]),
+    ]
+    assert len(group(plain[0], guided[0])) == 2
+    text = opened(*guided, *plain)
+    assert "Under attack, its accuracy is 100% within an L2 distance of 1," in text
+    assert "Under attack with surrogates vit + vgg, its accuracy is 0% within" in text
+
+
+SEVEN = dict(zip("abcdefg", [1, 1.5, 2, 2.5, 3, 3.5, 4], strict=True))
+
+
+def test_models_are_paired_on_equal_terms(run):
+    weak = run("gsbak", SEVEN)
+    doubled = {image: 2 * distance for image, distance in reversed(SEVEN.items())}
+    strong = run("gsbak", doubled | {"z": 0.1}, name="strong", model="big")
+    only_here = run("cgba", dict.fromkeys(SEVEN, 0.1), model="big")
+    guided = run("gsbak", dict.fromkeys(SEVEN, 0.1), name="guided", model="big", surrogates=["v"])
+    text = opened(weak, strong, only_here, guided)
+    assert "big is more robust than net. Seeking any wrong answer (L2 distance) with 100" in text
+    assert "gsbak needed a larger change for big on 7 of 7 images and a smaller one on 0" in text
+    assert "(sign test, p = 0.016)" in text
+    assert "in the median 2 [2, 2] times as large" in text
+    assert text.count("sign test") == 1
+    assert "big is more robust than net" in opened(strong, weak)
+    assert "met different attacks" in opened(weak, only_here)
+    helped = run("gsbak", SEVEN, name="helped", surrogates=["big"])
+    assert "net is more robust than big under attack with surrogates." in opened(helped, guided)
+
+
+def test_few_images_or_stopped_searches_rank_no_models(run):
+    first = run("gsbak", {"a": 1, "b": 1})
+    assert "Neither net nor big" in opened(
+        first, run("gsbak", {"a": 9, "b": 9}, name="b", model="big")
+    )
+    stopped = dict.fromkeys(SEVEN, ("close_enough", 5))
+    text = opened(run("cgba", SEVEN), run("cgba", stopped, name="s", model="big", stop_at=5))
+    assert "on 0 of 7 images and a smaller one on 0" in text
+    assert "times as large" not in text
+
+
+def test_models_stand_side_by_side_at_the_same_thresholds(run):
+    rows = arranged(
+        run("gsbak", {"a": 0.1, "b": 0.1}), run("cgba", {"a": 0.1, "b": 3}, model="big")
+    )
+    cells = tables.side_by_side(rows).cells.set_index("model")
+    assert list(cells.columns) == ["net", "big"]
+    assert cells.loc["accuracy within 2"].tolist() == ["0% [0, 66]", "50% [9, 91]"]
+    assert cells.loc["median L2 distance"].tolist() == ["0.1", "1.55"]
+    figure = curves.accuracy(rows)
+    at_2 = [dict(line.get_xydata())[2] for line in figure.axes[0].lines[:2]]
+    assert at_2 == [0, 50]
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels == ["net: gsbak, 100 queries, 2 images", "big: cgba, 100 queries, 2 images"]

@@ -18,8 +18,9 @@ import querax_models
 from querax_experiments.commands import attack, usage
 from querax_experiments.data import datasets
 from querax_experiments.papers import definitions, measures
-from querax_experiments.report import curves, formats, gallery
-from querax_experiments.report.outcomes import Outcome, by_task, read_runs
+from querax_experiments.report import curves, formats, gallery, wording
+from querax_experiments.report.latex import to_latex
+from querax_experiments.report.outcomes import Outcome, grouped, read_runs
 from querax_experiments.runs.classifier import is_factory
 from querax_experiments.runs.store import RunFolder
 
@@ -80,19 +81,21 @@ def _require_inputs(runs: Mapping[str, flags.FlagValues]) -> None:
 
 def _as_asked(outcome: Outcome, run: flags.FlagValues) -> Outcome:
     """Names a job, and says where to read it, as its run's flags ask."""
-    method, thresholds = outcome.job.attack, usage.numbers(run, "thresholds", float)
+    method = outcome.job.attack
+    thresholds = usage.numbers(run, "thresholds", wording.parse_distance)
     radius = outcome.job.attack_settings.get("radius")
-    if method.split(":")[0] == "square" and radius in thresholds:
+    if method.split(":")[0] in ("square", "square_linf") and radius in thresholds:
         # Square has a job for each threshold, and they make one method.
         method, thresholds = re.sub(r":radius=[^:]*", "", method), [radius]
     budgets = usage.numbers(run, "budgets", int) or [outcome.budget]
     named = dataclasses.replace(
         outcome,
         task=run.panel,
-        method=method,
-        model=Path(run.weights).stem if run.weights else run.model,
+        method=wording.with_surrogates(method, outcome.job.surrogates),
+        model=run.model_name or (Path(run.weights).stem if run.weights else run.model),
         budgets=sorted({min(queries, outcome.budget) for queries in budgets}),
         unit=outcome.pixels if outcome.job.norm == "l0" else 1,
+        drops_failures=run.failures == "dropped",
     )
     return dataclasses.replace(named, thresholds=list(filter(named.is_measured_at, thresholds)))
 
@@ -102,18 +105,16 @@ def _tables(title: str, shown: Shown) -> dict[str, str]:
     table = pd.DataFrame(row for outcome, run in shown for row in measures.rows(outcome, run.table))
     if table.empty:
         return {}
-    print(f"\n{title} Intervals are 95%.")
-    latex = []
-    for caption, wide in measures.readable(table):
-        print(f"\n{caption}\n{formats.to_text(wide)}")
-        latex.append(formats.to_latex(wide, f"{title} {caption}."))
-    return {".csv": formats.to_csv(table), ".tex": "\n".join(latex)}
+    readable = list(measures.readable(title, table))
+    for wide in readable:
+        print(f"\n{formats.to_text(wide)}")
+    return {".csv": formats.to_csv(table), ".tex": to_latex(readable)}
 
 
 def _figures(title: str, shown: Shown) -> dict[str, Figure]:
     """Returns the curves and the gallery by the endings of their files' names."""
     kinds = {outcome.task: run.figure for outcome, run in shown}
-    panels = by_task([outcome for outcome, _ in shown])
+    panels = grouped([outcome for outcome, _ in shown], "task")
     plots = [plot for name in panels for plot in curves.plots_of(panels[name], kinds[name])]
     galleries = [panels[name] for name in panels if "gallery" in kinds[name]]
     drawn = {"": curves.draw(title, plots)} if plots else {}

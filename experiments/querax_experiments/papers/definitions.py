@@ -13,6 +13,7 @@ from absl import flags
 from querax_experiments.commands import attack, usage
 from querax_experiments.data.text import read_lines
 from querax_experiments.papers import measures
+from querax_experiments.report.wording import parse_distance
 
 _FIGURES = ("success_by_queries", "distance_by_queries", "success_by_threshold", "gallery")
 
@@ -44,9 +45,13 @@ def define_flags(values: flags.FlagValues) -> None:
     listing = functools.partial(flags.DEFINE_list, flag_values=values)
     listing("add_attack", [], "Attacks to run beside the paper's, such as adaptive_gsbak.")
     listing("budgets", [], "The query counts to tabulate. The default is --budget.")
-    listing("thresholds", [], "The L2 distances, or shares of the pixels, that count as success.")
+    listing("thresholds", [], "The distances, or shares of the pixels, that count as success.")
     listing("table", "median", f"Any of {', '.join(measures.MEASURES)}.")
     listing("figure", [], f"Any of {', '.join(_FIGURES)}.")
+    about_failures = "How medians and means treat an image that was not fooled."
+    flags.DEFINE_enum(
+        "failures", "infinite", ["infinite", "dropped"], about_failures, flag_values=values
+    )
     flags.DEFINE_string("panel", None, "Runs that share it are shown together.", flag_values=values)
 
 
@@ -82,6 +87,6 @@ def _parse(name: str, arguments: list[str]) -> flags.FlagValues:
         if unknown := set(getattr(values, flag)) - set(known):
             raise flags.Error(f"--{flag} takes any of {', '.join(known)}, not {min(unknown)}")
     wanted = {*values.table, *values.figure} & {*measures.RATES, "success_by_queries"}
-    if not usage.numbers(values, "thresholds", float) and wanted:
+    if not usage.numbers(values, "thresholds", parse_distance) and wanted:
         raise flags.Error(f"{min(wanted)} needs --thresholds")
     return values

@@ -1,27 +1,48 @@
-"""Combines a task's black-box attacks into the headline: each image's best result."""
+"""Combines a task's black-box attacks into one row, of each image's best result.
+
+Attacks that had surrogates knew more than the others, so the two are never combined.
+"""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from querax import History
-from querax_experiments.report.outcomes import Group, Outcome, by_task
+from querax_experiments.report import wording
+from querax_experiments.report.outcomes import Group, Outcome, grouped
 
 NAME = "best per image"
 
 
 def headed_tasks(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
-    """Returns each task's rows: the best of several black-box attacks, they, and the white box."""
-    tasks = {}
-    for task, group in by_task(outcomes).items():
-        black_box = [outcome for outcome in group if not outcome.white_box]
-        cases = [case for outcome in black_box for case in set(outcome.cases())]
-        # Without a shared image there is no best, only a mixture of budgets.
-        headline = [combine(black_box)] if len(set(cases)) < len(cases) else []
-        tasks[task] = headline + black_box + [outcome for outcome in group if outcome.white_box]
+    """Returns each task's rows: for each kind of attacker its best row, if any, and its jobs."""
+    tasks: dict[str, list[Outcome]] = {}
+    for task, group in grouped(outcomes, "task").items():
+        tasks[task] = []
+        for jobs in by_attacker(group):
+            cases = [case for job in jobs for case in set(job.cases())]
+            # Without a shared image there is no best, only a mixture of budgets.
+            has_best = len(set(cases)) < len(cases) and not jobs[0].white_box
+            tasks[task] += [combine(jobs), *jobs] if has_best else jobs
     return tasks
+
+
+def by_attacker(jobs: Group) -> list[Group]:
+    """Splits jobs into those that only had queries, those with surrogates, and white-box ones."""
+
+    def kind(job: Outcome) -> tuple[bool, bool]:
+        return job.white_box, bool(job.job.surrogates)
+
+    return [list(alike) for _, alike in itertools.groupby(sorted(jobs, key=kind), kind)]
+
+
+def headlines(rows: Group) -> list[Outcome]:
+    """Returns the rows to quote: each best row, and each job that is part of none."""
+    combined = {(member.task, member.method) for row in rows for member in row.members}
+    return [row for row in rows if (row.task, row.method) not in combined]
 
 
 def combine(members: Group) -> Outcome:
@@ -45,10 +66,12 @@ def combine(members: Group) -> Outcome:
 
     longest = max(members, key=lambda member: member.budget)
     planned = max(len(winners), *(member.job.images for member in members))
+    surrogates = list(dict.fromkeys(name for member in members for name in member.job.surrogates))
+    access = "scores" if any(m.job.access == "scores" for m in members) else longest.job.access
     return dataclasses.replace(
         longest,
-        method=NAME,
-        job=dataclasses.replace(longest.job, images=planned),
+        method=wording.with_surrogates(NAME, surrogates),
+        job=dataclasses.replace(longest.job, images=planned, surrogates=surrogates, access=access),
         parts=[],
         rows=winners.drop(columns=["case", "place", "is_left_out", "is_stopped", "stop_at"]),
         history=History.join(histories),

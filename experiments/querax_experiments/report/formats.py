@@ -1,6 +1,7 @@
 """Writes tables and figures, so that users' text stays text."""
 
 import base64
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,23 +13,13 @@ from matplotlib.figure import Figure
 
 from querax_experiments.data.images import to_png
 from querax_experiments.report.curves import STYLE
+from querax_experiments.report.tables import Table
 
-_LATEX_ESCAPES = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "\n": " ",
-    }
-)
+LINE_LENGTH = 100
 
 
-def to_text(table: pd.DataFrame) -> str:
-    return table.to_string(index=False)
+def to_text(table: Table) -> str:
+    return f"{textwrap.fill(table.caption, LINE_LENGTH)}\n{table.cells.to_string(index=False)}"
 
 
 def to_csv(table: pd.DataFrame) -> str:
@@ -40,18 +31,6 @@ def to_csv(table: pd.DataFrame) -> str:
 
     text = {name: table[name].map(as_text) for name in table.select_dtypes(exclude="number")}
     return table.assign(**text).to_csv(index=False)
-
-
-def to_latex(table: pd.DataFrame, caption: str) -> str:
-    """Returns a table that needs the booktabs package."""
-
-    def escape(cell: Any) -> str:
-        return str(cell).translate(_LATEX_ESCAPES)
-
-    escaped = table.map(escape).rename(columns=escape)
-    alignment = "l" + "r" * (len(table.columns) - 1)
-    latex = escaped.to_latex(index=False, caption=escape(caption), column_format=alignment)
-    return latex.replace("\\begin{tabular}", "\\centering\\footnotesize\n\\begin{tabular}")
 
 
 def to_html(**content: Any) -> str:
@@ -67,5 +46,6 @@ def write(folder: Path, files: Mapping[str, str | Figure]) -> None:
     for name, content in files.items():
         if isinstance(content, Figure):
             content.savefig(folder / name)
+            content.set_layout_engine("none")  # The next format can keep this layout.
         else:
             (folder / name).write_text(content, "utf-8", errors="backslashreplace", newline="")

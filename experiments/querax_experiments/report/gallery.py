@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 
 from querax.levels import LEVELS
 from querax_experiments.data.classes import short_name
-from querax_experiments.report.curves import DISTANCE_NAMES, STYLE
+from querax_experiments.report import wording
+from querax_experiments.report.curves import STYLE
 from querax_experiments.report.outcomes import Group, Outcome
 from querax_experiments.runs.store import parse_labels
 
@@ -27,6 +28,7 @@ class Example(NamedTuple):
 
     name: str
     distance: str
+    is_damaged: bool
     source: Picture
     result: Picture
     difference: Picture
@@ -38,7 +40,7 @@ class Example(NamedTuple):
 def describe_distance(norm: str, distance: float) -> str:
     if norm == "l0":
         return f"{distance:,.0f} pixel{'s' * bool(distance != 1)} changed"
-    return f"{DISTANCE_NAMES[norm]} {distance:.3g}"
+    return f"{wording.DISTANCE_NAMES[norm]} {wording.distance(norm, distance)}"
 
 
 def magnified_difference(norm: str, source: Picture, image: Picture) -> tuple[Picture, str]:
@@ -52,8 +54,9 @@ def magnified_difference(norm: str, source: Picture, image: Picture) -> tuple[Pi
             marks[rows, columns] = image[row, column]
         return marks, "changed pixels" + ", enlarged" * bool(reach)
     largest = np.quantile(np.abs(change), 0.999) or np.abs(change).max() or 0.5
-    gain = float(f"{0.5 / largest:.2g}")
-    return np.clip(0.5 + gain * change, 0, 1), f"difference, magnified {gain:,g} times"
+    gain = max(float(f"{0.5 / largest:.2g}"), 1)
+    caption = f"difference, magnified {gain:,g} times" if gain > 1 else "difference"
+    return np.clip(0.5 + gain * change, 0, 1), caption
 
 
 def typical_examples(outcome: Outcome, count: int) -> list[Example]:
@@ -83,11 +86,13 @@ def draw(title: str, groups: Sequence[Group]) -> Figure:
 def _strips(group: Group) -> Iterator[list[tuple[Picture, str, str]]]:
     """Yields a source, and then each job's result and difference, with two lines of caption."""
     for examples in zip(*(_examples(o, o.rows.head(_DRAWN_IMAGES)) for o in group), strict=False):
-        strip = [(examples[0].source, group[0].task, ", ".join(examples[0].labels_before))]
+        facts = f"{group[0].task}, {group[0].model}"
+        strip = [(examples[0].source, facts, ", ".join(examples[0].labels_before))]
         for outcome, shown in zip(group, examples, strict=True):
             facts = f"{outcome.method}, K={outcome.job.k}, {outcome.budget:,} queries"
             strip.append((shown.result, facts, ", ".join(shown.labels_after)))
-            strip.append((shown.difference, shown.distance, shown.difference_caption))
+            distance = shown.distance + ", which damages the picture" * shown.is_damaged
+            strip.append((shown.difference, distance, shown.difference_caption))
         yield strip
 
 
@@ -107,6 +112,7 @@ def _examples(outcome: Outcome, rows: pd.DataFrame) -> list[Example]:
             examples[batch, index] = Example(
                 row.image.removeprefix("./"),
                 describe_distance(norm, row.distance) if row.found else "not fooled",
+                bool(row.found and row.distance > outcome.damage_limit),
                 source,
                 result,
                 *magnified_difference(norm, source, result),

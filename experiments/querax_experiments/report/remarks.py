@@ -3,96 +3,149 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from querax import Status
-from querax_experiments.report import best, formats, statistics, tables
-from querax_experiments.report.outcomes import Group, Outcome
+from querax_experiments.report import best, formats, grid, opening, tables, wording
+from querax_experiments.report.outcomes import Group, Outcome, grouped
+from querax_experiments.report.pairing import Pairing, pair
 
 _CLEAR_LEAD = 1.1  # The ratio of distances from which labels count as beating scores.
 _MANY_FROM_LABELS = 1 / 4
 _MANY_STUCK = 1 / 10
-_AUTO_ATTACKS = {"l2": "auto_l2", "l0": "auto_l0"}
+_AUTO_ATTACKS = {"l2": "auto_l2", "l0": "auto_l0", "linf": "auto_linf"}
+# These stop at their first success, at a distance that is one of their settings.
+_FIXED_SIZE_ATTACKS = ("brusle", "gfcs", "square", "square_linf")
 
 
 def summary_with_remarks(outcomes: Sequence[Outcome]) -> str:
-    """Returns the summary table and the remarks, for a terminal."""
-    lines = [formats.to_text(tables.summary(outcomes))]
-    for task, group in best.headed_tasks(outcomes).items():
-        if sentences := about(group):
-            lines.append(f"\n{task}:")
-            lines += [textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in sentences]
-    return "\n".join(lines)
+    """Returns `for_terminal` at the default thresholds."""
+    return for_terminal(grid.arrange(outcomes))
+
+
+def for_terminal(threats: Sequence[Group]) -> str:
+    """Returns the opening, the summary table and the remarks on the groups of `grid.arrange`."""
+
+    def fill(text: str, items: list[str]) -> str:
+        lines = [text, *(f"- {item}" for item in items)]
+        indents = ["", *["  "] * len(items)]
+        return "\n".join(
+            textwrap.fill(line, formats.LINE_LENGTH, subsequent_indent=indent)
+            for line, indent in zip(lines, indents, strict=True)
+        )
+
+    rows = [row for group in threats for row in group]
+    return "\n\n".join(
+        [
+            *(
+                fill(text, [*map(" ".join, findings)])
+                for text, findings in opening.paragraphs(threats)
+            ),
+            formats.to_text(tables.summary(rows)),
+            *(fill(f"About {title}:", texts) for title, texts in by_title(rows).items()),
+        ]
+    )
+
+
+def by_title(rows: Group) -> dict[str, list[str]]:
+    """Returns the remarks on each task that has any."""
+    tasks = grouped(rows, "task").values()
+    return {group[0].title: texts for group in tasks if (texts := about(group))}
 
 
 def about(group: Group) -> list[str]:
     """Returns the remarks on one of `best.headed_tasks`."""
-    jobs = [outcome for outcome in group if not outcome.members]
+    jobs, headlines = [row for row in group if not row.members], best.headlines(group)
     return [
-        *_headline(group[0]),
+        *_unfinished(jobs),
+        *(text for row in group for text in _best_row(row)),
         *_namesake(jobs),
         *_checks(jobs),
+        *_damaged(jobs),
+        *_fixed_size(jobs),
+        *(text for job in jobs for text in _confirmed(job)),
         *(text for job in jobs for text in _unevaluated(job)),
-        *(text for outcome in group for text in _stopped_early(outcome)),
+        *(text for row in group for text in _stopped_early(row)),
         *(text for job in jobs for text in _labels_beat_scores(job, jobs)),
         *(text for job in jobs for text in _stuck(job, jobs)),
-        *(text for job in jobs for text in _white_box(job, group[0])),
+        *(text for job in jobs for text in _white_box(job, headlines)),
     ]
 
 
-class _Lead(NamedTuple):
-    """How one outcome compares with a rival, on the images of both that either one fooled."""
-
-    rival: str
-    images: int
-    closer: int  # On so many of them it got closer than the rival.
-    ratio: float  # The median of the rival's distance over its own.
-
-    def __str__(self) -> str:
-        count = f"it got closer on {self.closer:,} of {_images(self.images)}"
-        if 0 < self.ratio < math.inf:
-            times = f"{self.ratio:.3g} times as large"
-            return f"{count}, and in the median the distance of {self.rival} is {times}"
-        loser = self.rival if self.ratio else "it"
-        return f"{count}, and {loser} found nothing on at least half"
+def _lead(pairing: Pairing, rival: Outcome) -> str:
+    count = f"it got closer on {pairing.closer:,} of {_images(pairing.images)}"
+    if 0 < (ratio := pairing.ratio.value) < math.inf:
+        times = f"{wording.number(ratio)} times as large"
+        return f"{count}, and in the median the distance of {_name(rival)} is {times}"
+    return f"{count}, and {_name(rival) if ratio else 'it'} found nothing on at least half"
 
 
-def _lead(outcome: Outcome, rival: Outcome, queries: float = math.inf) -> _Lead:
-    own, other = (
-        pd.Series(each.distances_at(int(min(queries, each.budget))), each.cases()[each.attacked])
-        for each in (outcome, rival)
-    )
-    ratios = (other / own).dropna().to_numpy()  # NaN where one lacks the image or both failed.
-    return _Lead(_name(rival), len(ratios), np.sum(ratios > 1), statistics.quartiles(ratios).value)
+def _unfinished(jobs: Group) -> Iterator[str]:
+    for job in jobs:
+        if len(job.rows) < job.job.images:
+            yield f"{job.method} has finished {len(job.rows):,} of its {_images(job.job.images)}."
 
 
-def _headline(outcome: Outcome) -> Iterator[str]:
-    if not (members := outcome.members):
+def _best_row(row: Outcome) -> Iterator[str]:
+    if not (members := row.members):
         return
     yield (
-        f'The headline is "{best.NAME}": each image\'s closest result from {_names(members)}. '
-        f"It spends the sum of their budgets, up to {sum(m.budget for m in members):,} queries "
-        "for each image."
+        f"The figures to quote are those of {_name(row)}: each image's closest result from "
+        f"{_names(members)}. It spends the sum of their budgets, up to "
+        f"{wording.queries(row.total_budget)} for each image."
     )
     tried = pd.concat(pd.Series(m.cases()[m.evaluated]) for m in members).value_counts()
-    if partly := (tried[outcome.cases()[outcome.attacked]] < len(members)).sum():
+    if partly := (tried[row.cases()[row.attacked]] < len(members)).sum():
         yield (
-            f"Not every attack has a result for {partly:,} of the headline's "
-            f"{_images(outcome.attacked.sum())}, so those may look more robust than they are."
+            f"Not every attack has a result for {partly:,} of the {_images(row.attacked.sum())} "
+            f"in {_name(row)}, so those may look more robust than they are."
         )
     if len({member.manifest.settings.quantize for member in members}) > 1:
-        yield "The headline includes results that are not 8-bit, and may not survive being saved."
+        yield f"{_name(row)} includes results that are not 8-bit, and may not survive being saved."
 
 
 def _namesake(jobs: Group) -> Iterator[str]:
-    if jobs[0].model != (name := jobs[0].manifest.settings.model):
-        runs = ", ".join(dict.fromkeys(job.run for job in jobs))
+    name, is_numbered, _ = jobs[0].model.rpartition(" #")
+    if is_numbered and jobs[0].model != jobs[0].manifest.model_name:
         yield (
             f"The runs of {name} differ in their weights, their answers or how they resize "
-            f"images, so they are kept apart. This task comes from {runs}."
+            "images, so they are kept apart. These figures come from "
+            f"{wording.listing(job.run for job in jobs)}."
+        )
+
+
+def _damaged(jobs: Group) -> Iterator[str]:
+    counts = [
+        f"{damaged:,} of {job.fooled(job.budget).sum():,} for {job.method}"
+        for job in jobs
+        if (damaged := job.damaged(job.budget))
+    ]
+    if counts:
+        norm = jobs[0].job.norm
+        yield (
+            f"Some successes are damaged pictures: {wording.listing(counts)}. Their distance is "
+            f"over {wording.distance(norm, jobs[0].damage_limit)}, a tenth of that from black to "
+            "white. Such a picture may no longer show its subject, so the model's new answer need "
+            "not be a mistake."
+        )
+
+
+def _fixed_size(jobs: Group) -> Iterator[str]:
+    if fixed := [job for job in jobs if _attack_name(job) in _FIXED_SIZE_ATTACKS]:
+        yield (
+            f"The size of the change is fixed in advance for {_names(fixed)}. Such an attack "
+            "overstates robustness at every other threshold, and its median means little."
+        )
+
+
+def _confirmed(job: Outcome) -> Iterator[str]:
+    if job.job.confirming_queries:
+        yield (
+            f"{job.method} searched in reduced precision, and took "
+            f"{wording.queries(job.job.confirming_queries)} in all to confirm its results in full "
+            "precision."
         )
 
 
@@ -127,8 +180,9 @@ def _stopped_early(outcome: Outcome) -> Iterator[str]:
     if outcome.stop_at:
         yield (
             f"--stop_at ended searches of {_name(outcome)} once they were within "
-            f"{outcome.stop_at:g}, and closer results may exist. Its median and its rates at "
-            "smaller thresholds would overstate robustness, so they are not shown or compared."
+            f"{wording.threshold(outcome.job.norm, outcome.stop_at)}, and closer results may "
+            "exist. Its median and its rates at smaller thresholds would overstate robustness, "
+            "so they are not shown."
         )
 
 
@@ -145,23 +199,24 @@ def _labels_beat_scores(job: Outcome, jobs: Group) -> Iterator[str]:
             )
     for other in jobs:
         is_alike = other.manifest.settings.quantize == job.manifest.settings.quantize
+        is_alike &= other.job.surrogates == job.job.surrogates
         if other.job.access == "labels" and is_alike and not (job.stop_at or other.stop_at):
             queries = min(job.budget, other.budget)
-            if (lead := _lead(other, job, queries)).ratio >= _CLEAR_LEAD:
+            if (pairing := pair(other, job, queries)).ratio.value >= _CLEAR_LEAD:
                 yield (
                     f"Labels beat scores: {other.method} saw only labels, yet did better than "
-                    f"{job.method}. Within {queries:,} queries {lead}. The scores mislead or are "
-                    "too coarse, or that attack makes poor use of them."
+                    f"{job.method}. Within {queries:,} queries {_lead(pairing, job)}. The scores "
+                    "mislead or are too coarse, or that attack makes poor use of them."
                 )
 
 
 def _stuck(job: Outcome, jobs: Group) -> Iterator[str]:
-    auto = _AUTO_ATTACKS.get(job.job.norm)
-    if job.white_box or job.job.attack.partition(":")[0] == auto:
+    auto = _AUTO_ATTACKS[job.job.norm]
+    if job.white_box or _attack_name(job) == auto:
         return
     stuck = (job.rows.status == "stalled").to_numpy()[job.attacked] | ~job.fooled(job.budget)
     if stuck.sum() > _MANY_STUCK * len(stuck):
-        is_untried = auto and all(other.job.attack.partition(":")[0] != auto for other in jobs)
+        is_untried = auto not in map(_attack_name, jobs)
         yield (
             f"{job.method} stalled or found nothing on {stuck.sum():,} of {_images(len(stuck))}. "
             "That may be the attack's weakness and not the model's robustness."
@@ -169,34 +224,38 @@ def _stuck(job: Outcome, jobs: Group) -> Iterator[str]:
         )
 
 
-def _white_box(job: Outcome, headline: Outcome) -> Iterator[str]:
+def _white_box(job: Outcome, headlines: Group) -> Iterator[str]:
     if not job.white_box:
         return
-    reference = f"{job.method} is a white-box reference, which uses the model's gradients."
-    if headline.white_box or headline.stop_at or job.stop_at:
-        yield reference
-    elif not (lead := _lead(job, headline)).images:
-        yield f"{reference} It shares no fooled image with {_name(headline)}."
-    elif lead.ratio > 1:
-        yield (
-            f"{reference} It lies below {_name(headline)}: {lead}. The model is less robust than "
-            "the black-box figures show."
-        )
-    else:
-        yield (
-            f"{reference} It does not lie below {_name(headline)}: {lead}. This suggests masked "
-            "gradients, unless both have come as close as is possible."
-        )
+    yield f"{job.method} is a white-box reference, which uses the model's gradients."
+    for rival in headlines:
+        if rival.white_box or rival.stop_at or job.stop_at:
+            continue
+        if not (pairing := pair(job, rival)).images:
+            yield f"{job.method} shares no fooled image with {_name(rival)}."
+        elif pairing.ratio.value > 1:
+            yield (
+                f"{job.method} beats {_name(rival)}: {_lead(pairing, rival)}. The model is less "
+                "robust than the black-box figures show."
+            )
+        else:
+            yield (
+                f"{job.method} does not beat {_name(rival)}: {_lead(pairing, rival)}. This "
+                "suggests masked gradients, unless both have come as close as is possible."
+            )
 
 
-def _name(outcome: Outcome) -> str:
-    return "the headline" if outcome.members else outcome.method
+def _attack_name(job: Outcome) -> str:
+    return job.job.attack.partition(":")[0]
+
+
+def _name(row: Outcome) -> str:
+    return f'"{row.method}"' if row.members else row.method
 
 
 def _names(jobs: Group) -> str:
-    *others, last = (job.method for job in jobs)
-    return f"{', '.join(others)} and {last}" if others else last
+    return wording.listing(job.method for job in jobs)
 
 
 def _images(count: int) -> str:
-    return f"{count:,} image{'s' * bool(count != 1)}"
+    return wording.count(count, "image")

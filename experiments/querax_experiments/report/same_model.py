@@ -1,5 +1,6 @@
 """Tells apart different models that runs call by the same name."""
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,22 +14,38 @@ _MOST_SWAPPED_LABELS = 0.05
 
 def model_names(manifests: Sequence[Manifest]) -> list[str]:
     """Returns a name for each run's model. Different models of one name are numbered."""
-    models: dict[str, list[list[Manifest]]] = {}  # For each name, the runs of each model.
-    numbered = []
+    models: list[list[Manifest]] = []  # The runs of each model.
+    indices = []
     for manifest in manifests:
-        namesakes = models.setdefault(manifest.settings.model, [])
-        fits = [all(_may_be_same(manifest, other) for other in runs) for runs in namesakes]
+        fits = [all(_may_be_same(manifest, other) for other in runs) for runs in models]
         if not any(fits):
-            namesakes.append([])
-        index = [*fits, True].index(True)
-        namesakes[index].append(manifest)
-        numbered.append((manifest.settings.model, index + 1))
-    return [f"{name} #{number}" if len(models[name]) > 1 else name for name, number in numbered]
+            models.append([])
+        indices.append([*fits, True].index(True))
+        models[indices[-1]].append(manifest)
+    names = [runs[0].model_name for runs in models]
+    counts = collections.Counter(names)
+    numbered = [
+        f"{name} #{names[: index + 1].count(name)}" if counts[name] > 1 else name
+        for index, name in enumerate(names)
+    ]
+    return [numbered[index] for index in indices]
+
+
+def _share_a_name(first: Manifest, second: Manifest) -> bool:
+    """A run that stored no name goes by its `--model` alone, without the name of its weights."""
+    is_nameless = any(
+        run.weights and run.model_name == run.settings.model for run in (first, second)
+    )
+    if is_nameless:
+        return first.settings.model == second.settings.model
+    return first.model_name == second.model_name
 
 
 def _may_be_same(first: Manifest, second: Manifest) -> bool:
     """A host model hides its weights, so its answers to the same images are compared too."""
     runs = first, second
+    if not _share_a_name(first, second):
+        return False
     if len({(m.weights_sha256, m.settings.image_shape, m.settings.resize) for m in runs}) > 1:
         return False
     if any(job.is_random for job in first.jobs + second.jobs):

@@ -1,5 +1,6 @@
-"""Estimates with 95% intervals. A failure is an infinite distance, and is never dropped."""
+"""Estimates with 95% intervals. A failure is an infinite distance."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -24,9 +25,12 @@ class Estimate(NamedTuple):
 
 def rate(marks: Marks) -> Estimate:
     """Returns the share of the images that are marked, with Wilson's interval."""
-    if not len(marks):
-        return Estimate()
-    test = scipy.stats.binomtest(int(marks.sum()), len(marks))
+    return _wilson(int(marks.sum()), len(marks)) if len(marks) else Estimate()
+
+
+@functools.cache  # A curve asks for the same few counts hundreds of times.
+def _wilson(marked: int, images: int) -> Estimate:
+    test = scipy.stats.binomtest(marked, images)
     return Estimate(test.statistic, *test.proportion_ci(method="wilson"))
 
 
