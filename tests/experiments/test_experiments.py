@@ -55,6 +55,12 @@ def test_a_flagfile_names_real_models_data_and_attacks(name):
         assert all(isinstance(parse_attack(text), querax.Attack) for text in attacks)
         assert max(usage.numbers(run, "budgets", int), default=0) <= run.budget
         assert run.table or run.figure
+        is_gsbak = name.startswith("gsbak")
+        assert all(run[flag].present for flag in ("resize", "failures"))
+        assert run.resize == ("crop" if data == "imagenet2012" and not is_gsbak else "squash")
+        assert run.failures == ("dropped" if is_gsbak else "infinite")
+        scaled = [text for text in attacks if text.startswith("gsbak") and "inception" in run.model]
+        assert all(parse_attack(text).input_scale == 0.5 for text in scaled)
 
 
 def flags_of(path):
@@ -103,7 +109,7 @@ def toy_flags(tmp_path_factory):
     (folder / "labels.csv").write_text("\n".join(rows))
     model = f"--model={__name__}:wide_model", "--image_size=16", "--resize=squash"
     data = f"--images={folder}", f"--labels={folder / 'labels.csv'}"
-    return [*model, *data, "--limit=2", "--budget=100", "--batch_size=2"]
+    return [*model, "--model_name=toy", *data, "--limit=2", "--budget=100", "--batch_size=2"]
 
 
 @pytest.fixture
@@ -128,7 +134,8 @@ def test_a_flagfile_of_ones_own_gives_the_measures_of_its_rows(toy_flags, drawn,
     table = pd.read_csv(tmp_path / "mine.csv").set_index(["panel", "measure"]).value
     for run, axes in zip(("one", "two"), drawn["mine.png"].axes, strict=True):
         sparsity = commands.read_run(tmp_path / "runs" / run).distance.astype(float) / 256
-        assert (axes.get_title(), axes.get_ylabel()) == (run, "median sparsity")
+        assert axes.get_title() == f"{run}: toy"
+        assert axes.get_ylabel() == "median sparsity, with quartiles"
         assert axes.lines[0].get_xydata()[-1] == pytest.approx([100, sparsity.median()])
         assert table[run, "median sparsity"] == pytest.approx(sparsity.median())
         assert table[run, "success rate (%)"] == pytest.approx(100 * np.mean(sparsity <= 0.02))
@@ -169,11 +176,11 @@ def test_a_flagfile_runs_at_toy_scale(name, toy_flags, drawn, shared_out):
         table = pd.read_csv(shared_out / f"{name}.csv")
         assert set(table.panel) == panels
         assert (table.images > 0).all()
-        assert table.value.notna().all()
+        assert (table.value.notna() == (table.counted > 0)).all()
         assert "\\begin{tabular}" in (shared_out / f"{name}.tex").read_text()
     if curved := {run.panel for run in runs if set(run.figure) - {"gallery"}}:
         plots = drawn[f"{name}.png"].axes
-        assert {axes.get_title().partition(", within")[0] for axes in plots} == curved
+        assert {axes.get_title().partition(": toy")[0] for axes in plots} == curved
         for run in runs:
             lines = [
                 line
