@@ -20,7 +20,10 @@ def inverse(coefficients: Float[Array, "rows columns channels"], height: int, wi
     """Returns the image with these lowest coefficients, and no higher ones."""
     rows, columns, _ = coefficients.shape
     vertical, horizontal = basis(height, rows), basis(width, columns)
-    return jnp.einsum("uy,uvc,vx->yxc", vertical, coefficients, horizontal, precision="highest")
+    strips = jnp.einsum("uvc,vx->uxc", coefficients, horizontal, precision="highest")
+    # In this order, the large product comes out in the image's layout.
+    image = jnp.dot(vertical.T, strips.reshape(rows, -1), precision="highest")
+    return image.reshape(height, width, -1)
 
 
 def low_frequency_noise(key: Key, shape: tuple[int, ...], reduction_factor: int) -> Image:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from gsbak_jax import boundary, dct, estimators
 from gsbak_jax.estimators import Reading
 from querax import Attack, Goal, Status, Task, select, when
+from querax.control import overwrite
 from querax.distances import dot, length, unit
 from querax.settings import require_integer, require_positive
 from querax.status import first_status
@@ -34,6 +35,10 @@ class Point(NamedTuple):
 
     image: Image
     reading: Reading
+
+    def replaced_if(self, condition: Flag | bool, other: "Point") -> "Point":
+        image = overwrite(condition, other.image, self.image)
+        return Point(image, select(condition, other.reading, self.reading))
 
 
 class Search(NamedTuple):
@@ -121,10 +126,9 @@ class Geometric(Attack[Search]):
 
     def ask(self, search: Search, task: Task) -> Image:
         anchor = search.anchor.image
-        offset = anchor - task.source
         along, across = boundary.coordinates(search.bracket)
-        sideways = across * length(offset) * search.direction
-        on_path = task.source + along * offset + sideways
+        sideways = across * length(anchor - task.source) * search.direction
+        on_path = anchor + (1 - along) * (task.source - anchor) + sideways
         probe = anchor + self.smallest_probe(task.key, anchor.shape)
         query = jnp.where(search.phase == Phase.PROBE, probe, on_path)
         stride = self._stride() * self.input_scale
@@ -140,16 +144,13 @@ class Geometric(Attack[Search]):
     def tell(self, search: Search, task: Task, query: Image, answer: Any) -> Search:
         reading, valid = self._read(answer, task.goal)
         point = Point(query, reading)
-        opening = self._after_noise if self.needs_start else self._after_step
-        return select(
-            search.phase == Phase.PROBE,
-            self._after_probe(search, task, point, valid),
-            select(
-                search.phase == Phase.SEARCH,
-                self._after_search_query(search, task, point),
-                opening(search, point, valid),
-            ),
+        is_probe = search.phase == Phase.PROBE
+        search = select(
+            task.if_heard(is_probe), self._after_probe(search, task, point, valid), search
         )
+        search = self._after_move(search, task, point, valid)
+        has_enough = is_probe & (self._probes_left(search) <= 0)
+        return when(task.if_heard(has_enough), self._follow_gradient, search, task)
 
     def _after_probe(self, search: Search, task: Task, probe: Point, valid: Flag) -> Search:
         anchor, walking = search.anchor, search.boundary_points == 0
@@ -161,14 +162,12 @@ class Geometric(Attack[Search]):
             probe.image - anchor.image,
         )
         responded = valid & (probe.reading.margin != anchor.reading.margin)
-        search = search._replace(
+        return search._replace(
             direction=direction,
             largest_weight=largest_weight,
             probes=search.probes + 1,
             ignored_probes=jnp.where(responded, 0, search.ignored_probes + 1),
         )
-        enough = self._probes_left(search) <= 0
-        return select(enough, self._follow_gradient(search, task), search)
 
     def _follow_gradient(self, search: Search, task: Task) -> Search:
         search = search._replace(probes=jnp.int32(0))
@@ -191,26 +190,33 @@ class Geometric(Attack[Search]):
         # A gradient along the perturbation spans no plane, so the boundary point stays.
         return select(search.boundary_points == 0, stepping, select(sine > 1e-6, searching, search))
 
-    def _after_step(self, search: Search, point: Point, valid: Flag) -> Search:
-        phase = jnp.where(point.reading.adversarial, Phase.SEARCH, Phase.PROBE).astype(jnp.int32)
+    def _after_move(self, search: Search, task: Task, point: Point, valid: Flag) -> Search:
+        """Takes any query but a probe: a step of the walk, noise, or a point of a search."""
+        adversarial, is_search = point.reading.adversarial, search.phase == Phase.SEARCH
+        is_noise = search.phase == Phase.NOISE
         # Probes around a point without scores would tell nothing, so such a step is undone.
-        anchor = select(valid, point, search.anchor)
-        return search._replace(phase=phase, anchor=anchor, kept=anchor)
+        walks = ((search.phase == Phase.STEP) & valid) | (is_noise & adversarial)
+        walked = search._replace(
+            phase=jnp.select(
+                [adversarial, is_noise], [Phase.SEARCH, Phase.NOISE], Phase.PROBE
+            ).astype(jnp.int32),
+            probes=jnp.where(is_noise & ~adversarial, search.probes + 1, 0),
+        )
+        searched, outcome = self._after_search_query(search, task, adversarial)
+        search = select(is_search, searched, select(search.phase == Phase.PROBE, search, walked))
 
-    def _after_noise(self, search: Search, point: Point, valid: Flag) -> Search:
-        found = self._after_step(search, point, valid)._replace(probes=jnp.int32(0))
-        return select(point.reading.adversarial, found, search._replace(probes=search.probes + 1))
+        keeps = task.if_heard(walks | (is_search & outcome.keep))
+        anchors = task.if_heard(walks | (is_search & (outcome.reanchor | outcome.finished)))
+        kept = search.kept.replaced_if(keeps, point)
+        return search._replace(anchor=search.anchor.replaced_if(anchors, kept), kept=kept)
 
-    def _after_search_query(self, search: Search, task: Task, point: Point) -> Search:
+    def _after_search_query(
+        self, search: Search, task: Task, adversarial: Flag
+    ) -> tuple[Search, boundary.Outcome]:
         radius = length(search.anchor.image - task.source)
         tolerance = self.tolerance * self.input_scale
-        outcome = boundary.narrow(search.bracket, point.reading.adversarial, radius, tolerance)
-        kept = select(outcome.keep, point, search.kept)
-        search = search._replace(
-            anchor=select(outcome.reanchor | outcome.finished, kept, search.anchor),
-            kept=kept,
-            bracket=outcome.bracket,
-        )
+        outcome = boundary.narrow(search.bracket, adversarial, radius, tolerance)
+        search = search._replace(bracket=outcome.bracket)
         first = search._replace(
             first_boundary_queries=task.queries + 1,
             first_boundary_distance=radius * outcome.bracket.adversarial_end,
@@ -218,7 +224,7 @@ class Geometric(Attack[Search]):
         arrived = select(search.boundary_points == 0, first, search)._replace(
             phase=jnp.int32(Phase.PROBE), boundary_points=search.boundary_points + 1
         )
-        return select(outcome.finished, arrived, search)
+        return select(outcome.finished, arrived, search), outcome
 
     def status(self, search: Search) -> Count:
         gave_up = (search.phase == Phase.NOISE) & (search.probes >= _MOST_NOISE_DRAWS)

@@ -64,6 +64,15 @@ class Verdict(NamedTuple):
     possible: Flag
     answer: Answer | None
 
+    def stricter(self, clearance: Scalar) -> "Verdict":
+        """Moves the boundary outwards, so that a search keeps to successes that hold."""
+        if self.answer is None:
+            return self
+        clearance += self.answer.clearance
+        holds = self.answer.margin > clearance
+        answer = self.answer._replace(adversarial=holds, clearance=clearance)
+        return self._replace(adversarial=holds, holds=holds, answer=answer)
+
 
 def judge(
     output: Array, outputs: Outputs, goal: Goal, clearance: Real, scale: Real = 1.0

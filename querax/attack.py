@@ -32,6 +32,9 @@ class Task:
         mask: The pixels that may change, or None for all. The driver resets the others.
         blur: The L2 distance from the boundary within which a label may flip in another call.
         stop_at: The driver ends the search once its result is within this distance. 0 if none.
+        noise: The measured error of one logit in a fast search, in the units of an `Answer`.
+            It is 0 in full precision.
+        is_heard: For `if_heard`.
         quantize: Whether only 8-bit images count as results.
         is_random: Whether the model is. The driver then repeats each would-be result, and
             the attack hears only the last draw. `queries` and `budget` leave out the repeats.
@@ -46,6 +49,8 @@ class Task:
     mask: Mask | None = None
     blur: Real = 0.0
     stop_at: Real = 0.0
+    noise: Real = 0.0
+    is_heard: Flag | bool = True
     quantize: bool = static(False)
     is_random: bool = static(False)
 
@@ -60,6 +65,15 @@ class Task:
     def changeable_share(self) -> Real:
         """The share of the pixels that may change."""
         return 1.0 if self.mask is None else jnp.mean(self.mask, dtype=jnp.float32)
+
+    def if_heard(self, condition: Flag) -> Flag | bool:
+        """Returns `condition`, for a `when`, `select` or `overwrite` in `tell`.
+
+        `tell` also runs for images of a batch that have no new answer, and the driver undoes
+        its changes for them. That takes a pass over each array that `tell` may have changed.
+        Arrays that change only under conditions from here are spared that pass.
+        """
+        return False if self.is_heard is False else self.is_heard & condition
 
     def confine(self, image: Image) -> Image:
         """Resets the pixels that may not change."""
@@ -91,6 +105,8 @@ class Attack(abc.ABC, Generic[Search]):
             of `objective` at the query.
         survives_rounding: Whether it works with every query rounded to 8 bits. If not,
             `quantize` leaves its queries alone, and looks for 8-bit results between them.
+        survives_float16: Whether a fast search costs it at most 5% in distance at equal
+            queries. If so, `precision="auto"` is fast on hardware where that pays.
 
     Example:
         >>> @dataclasses.dataclass(frozen=True)
@@ -115,6 +131,7 @@ class Attack(abc.ABC, Generic[Search]):
     accepts_scores: ClassVar[Any] = False
     needs_gradient: ClassVar[Any] = False
     survives_rounding: ClassVar[Any] = False
+    survives_float16: ClassVar[Any] = False
 
     @property
     def distance(self) -> distances.Distance:

@@ -1,23 +1,27 @@
 """Control flow that stays cheap under `vmap`, and well typed under `shard_map`."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from querax.types import Flag
 
 Tree = TypeVar("Tree")
 
 
-def select(condition: Flag, on_true: Tree, on_false: Tree) -> Tree:
+def select(condition: Flag | bool, on_true: Tree, on_false: Tree) -> Tree:
     """Chooses between two pytrees. Leaves that they share cost nothing.
 
     Example:
         >>> [int(leaf) for leaf in querax.select(jnp.asarray(False), (1, 2), (3, 4))]
         [3, 4]
     """
+    if condition is False:
+        return on_false
 
     def choose(first: Any, second: Any) -> Any:
         return first if first is second else jnp.where(condition, first, second)
@@ -25,7 +29,19 @@ def select(condition: Flag, on_true: Tree, on_false: Tree) -> Tree:
     return jax.tree.map(choose, on_true, on_false)
 
 
-def when(condition: Flag, update: Callable[..., Tree], tree: Tree, *arguments: Any) -> Tree:
+def overwrite(condition: Flag | bool, new: Array, old: Array) -> Array:
+    """Is `select` for a large array that seldom changes, if `new` is in memory already.
+
+    Under `vmap` it touches only the rows that change, where `select` would rewrite them all.
+    """
+    if condition is False:
+        return old
+    # A window that starts at 1 does not fit, and is dropped.
+    start, whole = jnp.where(condition, 0, 1)[None], jax.lax.ScatterDimensionNumbers((0,), (), (0,))
+    return jax.lax.scatter(old.ravel(), start, new.ravel(), whole, mode="drop").reshape(old.shape)
+
+
+def when(condition: Flag | bool, update: Callable[..., Tree], tree: Tree, *arguments: Any) -> Tree:
     """Returns `update(tree, *arguments)` if `condition` holds, and else `tree`.
 
     Under `vmap`, `lax.cond` runs both of its branches. This is a loop of at most one
@@ -37,12 +53,23 @@ def when(condition: Flag, update: Callable[..., Tree], tree: Tree, *arguments: A
         >>> jax.vmap(halve_if_large)(jnp.array([1.0, 8.0])).tolist()
         [1.0, 4.0]
     """
+    if condition is False:
+        return tree
+    is_kept = None
+
+    def where_kept(old: Tree, new: Tree) -> Tree:
+        """What `update` passes on stays the same array, so nothing copies or selects it."""
+        return jax.tree.map(lambda kept, old, new: old if kept else new, is_kept, old, new)
 
     def run_once(carry: tuple[Flag, Tree]) -> tuple[Flag, Tree]:
-        (_, tree), tied = jax.lax.optimization_barrier((carry, arguments))
-        return jnp.asarray(False), update(tree, *tied)
+        nonlocal is_kept
+        (_, tied_tree), tied = jax.lax.optimization_barrier((carry, arguments))
+        updated = update(tied_tree, *tied)
+        is_kept = jax.tree.map(operator.is_, tied_tree, updated)
+        return jnp.asarray(False), where_kept(carry[1], updated)
 
-    return repeat(lambda carry: carry[0], run_once, (condition, tree), arguments)[1]
+    _, updated = repeat(operator.itemgetter(0), run_once, (jnp.asarray(condition), tree), arguments)
+    return tree if is_kept is None else where_kept(tree, updated)
 
 
 def repeat(

@@ -13,9 +13,9 @@ from querax.answers import Answer, Outputs, Verdict, judge, usual_scale
 from querax.attack import Attack, Task
 from querax.checks import Checks
 from querax.consulting import consult
-from querax.control import constant, select, varying_like, when
+from querax.control import constant, overwrite, select, varying_like, when
 from querax.eight_bit import EightBitSearch
-from querax.evidence import Evidence
+from querax.evidence import Draft, Evidence
 from querax.goals import Goal
 from querax.levels import is_8_bit
 from querax.models import HostModel, JaxModel, as_model
@@ -36,6 +36,8 @@ class State:
         distance: The distance of `best`; inf until there is one.
         status: A `Status` code.
         evidence: What the driver has learned about the model's answers.
+        confirming_queries: How many queries were repeated in full precision.
+        draft: In a fast search, the closest success that is yet to be confirmed.
         restarted_at: The queries made by an earlier search, if this one follows one.
     """
 
@@ -45,6 +47,8 @@ class State:
     distance: Scalar
     status: Count
     evidence: Evidence
+    confirming_queries: Count
+    draft: Draft | None = None
     restarted_at: Count | None = None
 
     replace = dataclasses.replace
@@ -78,7 +82,7 @@ class Info(NamedTuple):
     distance: Scalar
 
 
-class _Opening(NamedTuple):
+class Opening(NamedTuple):
     """Says which of the driver's own queries is next, if any. They precede the attack's."""
 
     at_source: Flag
@@ -86,7 +90,7 @@ class _Opening(NamedTuple):
     at_best: Flag  # The best image of an earlier search.
 
     @classmethod
-    def of(cls, state: State) -> "_Opening":
+    def of(cls, state: State) -> "Opening":
         earlier = 0 if state.restarted_at is None else state.restarted_at
         age, origin = (
             state.queries - state.evidence.repeats - earlier,
@@ -161,6 +165,8 @@ def init(
         mask=mask,
         blur=jnp.float32(checks.blur),
         stop_at=jnp.float32(stop_at),
+        noise=jnp.float32(0),
+        is_heard=jnp.asarray(True),
         quantize=quantize,
         is_random=checks.is_random,
     )
@@ -172,7 +178,7 @@ def init(
     # This key is one that no query gets.
     search = variant(attack, quantize).init(task.replace(key=jax.random.fold_in(task.key, 2**31)))
     distance, evidence = jnp.float32(jnp.inf), Evidence.first(checks.clearance)
-    return varying_like(State(task, search, source, distance, status, evidence))
+    return varying_like(State(task, search, source, distance, status, evidence, jnp.int32(0)))
 
 
 def variant(attack: Attack, quantize: bool) -> Attack:
@@ -185,7 +191,7 @@ def offered(attack: Attack, state: State) -> Count:
     attack, task = _prepare(attack, state)
     count = jnp.clip(attack.independent_queries(state.search, task), 1, task.budget - task.queries)
     return jnp.where(
-        state.done, 0, jnp.where(_Opening.of(state).is_over & (not task.is_random), count, 1)
+        state.done, 0, jnp.where(Opening.of(state).is_over & (not task.is_random), count, 1)
     )
 
 
@@ -202,7 +208,7 @@ def ask(attack: Attack, state: State, ahead: Count | None = None) -> Image:
     state = constant(varying_like(state, attack))
     attack, task = _prepare(attack, state, 0 if ahead is None else ahead)
     query = attack.ask(state.search if ahead is None else attack.skip(state.search, ahead), task)
-    opening = _Opening.of(state)
+    opening = Opening.of(state)
     if task.start is not None:
         query = jnp.where(opening.at_origin, task.start, query)
     if state.restarted_at is not None:
@@ -238,7 +244,7 @@ def tell(
     """
     told = state, query, jnp.asarray(output), gradient
     state, query, output, gradient = constant(varying_like(told, attack))
-    (attack, task), opening = _prepare(attack, state), _Opening.of(state)
+    (attack, task), opening = _prepare(attack, state), Opening.of(state)
     was_sent = ~state.done if was_sent is None else was_sent
 
     def note_scale(evidence: Evidence, output: Array) -> Evidence:
@@ -246,12 +252,11 @@ def tell(
 
     evidence = when(was_sent & opening.at_source, note_scale, state.evidence, output)
     verdict = judge(output, outputs, task.goal, evidence.clearance, evidence.scale)
-    answer = _disclosed(attack, verdict, gradient)
-    already = (task.queries == 0) & verdict.adversarial
-    distance = jnp.where(task.queries == 0, 0, attack.distance.between(query, task.source))
-    counts = is_8_bit(query) if task.quantize else True
-    counts &= ~opening.is_over | attack.is_candidate(state.search)
-    holds = verdict.possible & (already | (verdict.holds & counts))
+    if state.draft is not None:
+        verdict = verdict.stricter(state.draft.clearance)
+    answer, is_source = _disclosed(attack, verdict, gradient), task.queries == 0
+    distance, holds = appraise(attack, task, query, verdict, is_source)
+    holds &= ~opening.is_over | attack.is_candidate(state.search)
 
     evidence = evidence._replace(unusable=evidence.unusable + (~verdict.valid).astype(jnp.int32))
     if task.is_random:
@@ -262,21 +267,30 @@ def tell(
     after = state.replace(
         task=state.task.replace(queries=state.queries + was_sent.astype(jnp.int32)),
         search=search,
-        best=jnp.where(improved, query, state.best),
+        best=overwrite(improved, query, state.best),
         distance=jnp.where(improved, distance, state.distance),
         evidence=select(was_sent, evidence, state.evidence),
     )
-    status = _status(attack, after, opening, verdict, already)
+    status = status_after(attack, after, opening, verdict, is_source)
     after = after.replace(status=jnp.where(was_sent & ~state.done, status, state.status))
     info = Info(was_sent, was_sent & verdict.adversarial, improved, after.distance)
     return varying_like(after), info
+
+
+def appraise(
+    attack: Attack, task: Task, query: Image, verdict: Verdict, is_source: Flag
+) -> tuple[Scalar, Flag]:
+    """Returns the distance of a query, and whether it is a success that may become the result."""
+    distance = jnp.where(is_source, 0, attack.distance.between(query, task.source))
+    holds = verdict.holds & (is_8_bit(query) if task.quantize else True)
+    return distance, verdict.possible & (holds | (is_source & verdict.adversarial))
 
 
 def _advance(
     attack: Attack, state: State, task: Task, query: Image, answer: Any, is_heard: Flag
 ) -> Any:
     """Returns the search once the attack has heard an answer."""
-    opening = _Opening.of(state)
+    opening = Opening.of(state)
 
     def hear_opening(search: Any, task: Task, query: Image, answer: Any) -> Any:
         search = select(opening.at_source, attack.hear_source(search, task, answer), search)
@@ -285,13 +299,24 @@ def _advance(
             return search
         return select(opening.at_best, attack.resume(search, task, query, answer), search)
 
-    search = attack.tell(state.search, task, query, answer)
-    search = select(is_heard & opening.is_over, search, state.search)
+    search = _tell_if(is_heard & opening.is_over, attack, state.search, task, query, answer)
     return when(is_heard & ~opening.is_over, hear_opening, search, task, query, answer)
 
 
-def _status(
-    attack: Attack, state: State, opening: _Opening, verdict: Verdict, already: Flag
+def _tell_if(is_heard: Flag, attack: Attack, search: Any, task: Task, *heard: Any) -> Any:
+    """Is `attack.tell`, with its changes undone unless the answer `is_heard`."""
+    told = attack.tell(search, task.replace(is_heard=is_heard), *heard)
+    # This call is only traced. What it leaves untouched is guarded by `task.if_heard` already.
+    unheard = attack.tell(search, task.replace(is_heard=False), *heard)
+
+    def undone(old: Any, new: Any, if_unheard: Any) -> Any:
+        return new if if_unheard is old else jnp.where(is_heard, new, old)
+
+    return jax.tree.map(undone, search, told, unheard)
+
+
+def status_after(
+    attack: Attack, state: State, opening: Opening, verdict: Verdict, is_source: Flag
 ) -> Count:
     """Returns the status of a state that has just taken `verdict`."""
     task, attack_status = state.task, attack.status(state.search)
@@ -303,7 +328,7 @@ def _status(
     status = first_status(
         (~verdict.possible, Status.INVALID_INPUT),
         ((opening.at_source | at_start) & ~verdict.valid, Status.INVALID_SCORES),
-        (already & is_heard, Status.ALREADY_ADVERSARIAL),
+        (is_source & verdict.adversarial & is_heard, Status.ALREADY_ADVERSARIAL),
         (at_start & ~verdict.adversarial, Status.START_NOT_ADVERSARIAL),
         (state.found & (state.distance <= task.stop_at), Status.CLOSE_ENOUGH),
         (has_begun & (attack_status != Status.RUNNING), attack_status),
@@ -347,7 +372,8 @@ def _prepare(attack: Attack, state: State, ahead: Whole = 0) -> tuple[Attack, Ta
     repeats = state.evidence.repeats
     queries, budget = state.queries + ahead - repeats, state.task.budget - repeats
     key = jax.random.fold_in(state.task.key, queries)
-    task = state.task.replace(key=key, queries=queries, budget=budget)
+    noise = state.task.noise if state.draft is None else state.draft.noise
+    task = state.task.replace(key=key, queries=queries, budget=budget, noise=noise)
     return variant(constant(attack), task.quantize), task
 
 

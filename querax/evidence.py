@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from querax.types import Count, Flag, Real, Scalar
+from querax.types import Count, Flag, Image, Real, Scalar
 
 # On a random model, a would-be result is sent again and again. A draw that meets the goal
 # adds 1 to a tally, and one that does not takes off 3. The query fails at 0 and passes at
@@ -47,3 +47,23 @@ class Evidence(NamedTuple):
 
     def is_spoiled(self, queries: Count) -> Flag:
         return self.unusable > queries // _ANSWERS_PER_UNUSABLE
+
+
+class Draft(NamedTuple):
+    """The closest success of a fast search, and how far such a search can be trusted.
+
+    Attributes:
+        image: The success, if it is closer than the confirmed result.
+        distance: Its distance, or else that of the confirmed result.
+        noise: The measured error of one fast logit.
+        clearance: The further margin that a success needs to outlast that error.
+    """
+
+    image: Image
+    distance: Scalar
+    noise: Scalar
+    clearance: Scalar
+
+    @classmethod
+    def first(cls, source: Image) -> "Draft":
+        return cls(source, jnp.float32(jnp.inf), jnp.float32(0), jnp.float32(0))

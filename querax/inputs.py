@@ -4,6 +4,7 @@ The `one_*` functions work on traced values. They raise on shapes, and leave bad
 to a status. The others have the values in hand, and raise on those too.
 """
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from querax.types import Flag, Image, Key
 
 MAX_CHANNELS = 4
 MAX_PIXELS = 2048 * 2048
+_THREEFRY = "threefry2x32"
 
 
 def require_attack(attack: Any) -> None:
@@ -49,14 +51,20 @@ def _require_pixel_dtype(name: str, dtype: Any) -> None:
 
 
 def typed_key(key: Any) -> Key:
-    """Accepts a key from `jax.random.key` or `jax.random.PRNGKey`."""
-    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
+    """Accepts a key from `jax.random.key` or `jax.random.PRNGKey`, and returns a Threefry key.
+
+    Under `vmap`, an `rbg` key draws for all images from the first image's key.
+    """
+    if getattr(key, "dtype", None) == np.uint32 and key.shape in ((2,), (4,)):
+        key = jax.random.wrap_key_data(key, impl=_THREEFRY if len(key) == 2 else "rbg")
     if not isinstance(key, jax.Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         raise ValueError(f"key must be a PRNG key such as jax.random.key(0), not {key!r}")
     if key.shape:
         raise ValueError(f"key must be a single PRNG key, not an array shaped {key.shape}")
-    return key
+    if jax.random.key_impl(key) == _THREEFRY:
+        return key
+    words = jax.random.key_data(key)
+    return functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY))
 
 
 def one_image(name: str, image: Any, shape: tuple[int, ...] | None = None) -> tuple[Image, Flag]:

@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from querax.driver import State
+from querax.precision import Precision
 from querax.result import History, Result
 from querax.status import Status
 
 Indices = Int[np.ndarray, " some"]
 
 # These arrays, the history and the diagnostics are the format that every release reads.
-_COLUMNS = ("best", "distance", "queries", "status")
+_COLUMNS = ("best", "distance", "queries", "status", "confirming_queries")
 
 
 class Ledger:
@@ -29,7 +30,8 @@ class Ledger:
     def __init__(self, images: Float[np.ndarray, "b h w c"], blank: State | None) -> None:
         self.best = np.clip(np.nan_to_num(images), 0, 1)
         self.distance = np.full(len(images), np.inf, np.float32)
-        self.queries, self.status, self.restarted_at = np.zeros((3, len(images)), np.int32)
+        counts = np.zeros((4, len(images)), np.int32)
+        self.queries, self.status, self.confirming_queries, self.restarted_at = counts
         self.diagnostics: dict[str, np.ndarray] = {}
         self.searches: dict[int, list[np.ndarray]] = {}
         self._history: list[History] = []
@@ -47,7 +49,7 @@ class Ledger:
         if len(row):
             counts = (self.queries[images[row]] + place + 1).astype(np.int32)
             self._history.append(History(images[row].astype(np.int32), counts, trace[row, place]))
-        for name in ("distance", "queries", "status"):
+        for name in ("distance", "queries", "status", "confirming_queries"):
             getattr(self, name)[images] = np.asarray(getattr(states, name))[slots]
 
     def note_results(
@@ -78,23 +80,27 @@ class Ledger:
         for image, slot in zip(images.tolist(), slots, strict=True):
             for array, row in zip(arrays, self.searches.pop(image, ()), strict=False):
                 array[slot] = row
-        search, evidence = jax.tree.unflatten(structure, map(_from_numpy, arrays, leaves))
+        search, evidence, draft = jax.tree.unflatten(structure, map(_from_numpy, arrays, leaves))
+        if draft is not None:  # A search that starts again has only the result to beat.
+            draft = draft._replace(distance=np.minimum(draft.distance, columns["distance"]))
         task = fresh.task.replace(queries=columns.pop("queries"))
-        return fresh.replace(task=task, search=search, evidence=evidence, **columns)
+        return fresh.replace(task=task, search=search, evidence=evidence, draft=draft, **columns)
 
     def result(self, check_queries: int, is_random: bool) -> Result:
         history = History.join(self._history)
         order = np.lexsort((history.queries, history.image))
         history = History(*(column[order] for column in history))
-        columns = (getattr(self, name) for name in _COLUMNS)
         return Result(
-            *columns,
+            self.best,
+            self.distance,
+            self.queries,
+            self.status,
             history,
             check_queries,
             self.diagnostics,
-            np.zeros_like(self.queries),
+            self.confirming_queries,
             is_random,
-        )  # type: ignore[call-arg]
+        )
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         leaves = zip(*self.searches.values(), strict=True)
@@ -113,7 +119,8 @@ class Ledger:
         One that used up a smaller budget goes on. One that bad answers spoiled begins anew.
         """
         for name in _COLUMNS:
-            getattr(self, name)[:] = arrays[name]
+            # Checkpoints from before there were fast searches lack their column.
+            getattr(self, name)[:] = arrays[name] if name in _COLUMNS[:4] else arrays.get(name, 0)
         if self.queries.max(initial=0) > budget:
             raise ValueError(f"the checkpoint has made more queries than the budget of {budget}")
         self._history = [History(*(arrays[f"history.{name}"] for name in History._fields))]
@@ -133,9 +140,16 @@ class Ledger:
         self.restarted_at[lost | spoiled] = self.queries[lost | spoiled]
 
 
-def _private(states: State) -> tuple[Any, Any]:
+def stored_precision(arrays: Mapping[str, np.ndarray]) -> Precision:
+    """Returns the precision in which a checkpoint's searches go on, or "auto" if it has none."""
+    if "search.2.image" in arrays:
+        return "fast"
+    return "highest" if any(name.startswith("search.") for name in arrays) else "auto"
+
+
+def _private(states: State) -> tuple[Any, Any, Any]:
     """Returns the part of a state that may change from one release to the next."""
-    return states.search, states.evidence
+    return states.search, states.evidence, states.draft
 
 
 def _named_leaves(states: State | None) -> dict[str, Any]:

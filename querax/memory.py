@@ -9,7 +9,10 @@ import jax
 
 from querax.models import HostModel, Model
 
-MAX_STATE_BYTES = 2 * 2**30
+_UNREPORTED_BYTES = 8 * 2**30  # For a device that does not report its memory, as a CPU does not.
+_AMPLE_BYTES = 10 * 2**30  # An accelerator with less gets smaller batches.
+# The rest of a device's memory is left for the model, and for copies of the states.
+_STATE_SHARE = 1 / 4
 
 _BATCHES_PER_GROUP = 16
 
@@ -29,6 +32,8 @@ class _Capacity(NamedTuple):
 _CORE_BATCH, _CORE_GROUP = _Capacity(4, 16), _Capacity(16, 256)
 _ACCELERATOR_BATCH, _ACCELERATOR_GROUP = _Capacity(128, 1024), _Capacity(256, 4096)
 _MOST_CORES = 16
+# With more rows than this for each core, a network's features no longer fit a CPU's caches.
+_PIECE_ROWS, _PIECE_PIXELS = 4, 4 * 32**2
 
 
 def cores() -> int:
@@ -36,15 +41,37 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _capacity(core: _Capacity, accelerator: _Capacity, image_shape: tuple[int, ...]) -> int:
-    if jax.default_backend() == "cpu":
+def devices_of(model: Model, devices: Sequence[Any] | None = None) -> list[Any]:
+    """Returns those of the `devices`, by default all local ones, that a run on this model uses."""
+    devices = jax.local_devices() if devices is None else list(devices)
+    return devices[:1] if isinstance(model, HostModel) else devices
+
+
+def _device_bytes(device: Any) -> int:
+    """Returns the memory that JAX may take on a device."""
+    return (device.memory_stats() or {}).get("bytes_limit", _UNREPORTED_BYTES)
+
+
+def _capacity(
+    core: _Capacity, accelerator: _Capacity, image_shape: tuple[int, ...], devices: Sequence[Any]
+) -> int:
+    if devices[0].platform == "cpu":
         return core.of(image_shape) * min(cores(), _MOST_CORES)
-    return accelerator.of(image_shape) * jax.local_device_count()
+    # Halving gives all devices of about one size the same batches, and so the same results.
+    shortage = max(_AMPLE_BYTES / min(map(_device_bytes, devices)), 1)
+    each = accelerator.of(image_shape) // 2 ** math.ceil(math.log2(shortage))
+    return max(each, 1) * len(devices)
 
 
-def default_batch_size(image_shape: tuple[int, ...]) -> int:
-    """Returns the batch size that fills this process's devices with such images."""
-    return _capacity(_CORE_BATCH, _ACCELERATOR_BATCH, image_shape)
+def default_batch_size(image_shape: tuple[int, ...], devices: Sequence[Any] | None = None) -> int:
+    """Returns the batch size that fills the `devices`, by default all, with such images."""
+    return _capacity(_CORE_BATCH, _ACCELERATOR_BATCH, image_shape, devices or jax.local_devices())
+
+
+def cpu_piece(image_shape: tuple[int, ...], devices: Sequence[Any]) -> int:
+    """Returns the most rows on which one of these CPU devices is at its fastest."""
+    each = max(_PIECE_ROWS, _PIECE_PIXELS // math.prod(image_shape[:2]))
+    return each * max(min(cores(), _MOST_CORES) // len(devices), 1)
 
 
 def group_size(model: Model, images: int, batch_size: int, image_shape: tuple[int, ...]) -> int:
@@ -56,9 +83,8 @@ def group_size(model: Model, images: int, batch_size: int, image_shape: tuple[in
         return batch_size * model.calls_in_flight
     if images <= batch_size:
         return batch_size
-    most = min(
-        _BATCHES_PER_GROUP * batch_size, _capacity(_CORE_GROUP, _ACCELERATOR_GROUP, image_shape)
-    )
+    stored = _capacity(_CORE_GROUP, _ACCELERATOR_GROUP, image_shape, devices_of(model))
+    most = min(_BATCHES_PER_GROUP * batch_size, stored)
     groups = math.ceil(images / max(most, batch_size))
     return max(math.ceil(images / groups), batch_size)
 
@@ -66,10 +92,11 @@ def group_size(model: Model, images: int, batch_size: int, image_shape: tuple[in
 def require_room(states: Any, devices: Sequence[Any]) -> None:
     """Raises if a batch of states, given by shape alone, is over the limit for its devices."""
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(states))
-    if total > MAX_STATE_BYTES * len(devices):
+    limit = _STATE_SHARE * min(map(_device_bytes, devices))
+    if total > limit * len(devices):
         raise ValueError(
             f"this batch needs at least {total / len(devices) / 2**30:.1f} GiB of attack state on "
-            f"each device, and the limit is {MAX_STATE_BYTES / 2**30:g} GiB; lower batch_size"
+            f"each device, and the limit is {limit / 2**30:.3g} GiB; lower batch_size"
         )
 
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,11 @@ from querax.answers import Outputs
 from querax.settings import require_choice, require_integer
 from querax.types import AnyImages, Images
 
-Precision = Literal["auto", "highest", "fast"]
-
-# GPUs and TPUs default to 10 or 7 bits of mantissa, which would erase small probes
-# and move the decision boundary from one batch size to the next.
-_PRECISION = "highest"
-
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["params"], meta_fields=["apply", "outputs"]
+    jax.tree_util.register_dataclass,
+    data_fields=["params"],
+    meta_fields=["apply", "outputs", "matmul_precision"],
 )
 @dataclasses.dataclass(frozen=True)
 class JaxModel:
@@ -34,6 +30,9 @@ class JaxModel:
         params: Any pytree of arrays.
         outputs: "logits", "probabilities", "sigmoid" (independent scores in [0, 1]) or
             "labels" (`[B]`, or the top K as `[B, K]`, best first).
+        matmul_precision: For `jax.default_matmul_precision`. GPUs and TPUs default to 10 or 7
+            bits of mantissa, which would erase small probes and move the decision boundary
+            from one batch size to the next.
 
     Example:
         >>> linear = lambda weights, batch: batch.reshape(len(batch), -1) @ weights
@@ -44,13 +43,19 @@ class JaxModel:
     apply: Callable[[Any, Images], Array]
     params: Any = None
     outputs: Outputs = "logits"
+    matmul_precision: str = "highest"
 
     def __post_init__(self) -> None:
         require_choice("outputs", self.outputs, get_args(Outputs))
 
     def __call__(self, images: Images) -> Array:
-        with jax.default_matmul_precision(_PRECISION):
+        with jax.default_matmul_precision(self.matmul_precision):
             return _one_row_each(self.apply(self.params, images), len(images))
+
+    def fast(self) -> "JaxModel":
+        """Returns a copy for tensor cores: in TF32, or in float16 if `params` has `in_float16`."""
+        params = self.params.in_float16() if hasattr(self.params, "in_float16") else self.params
+        return dataclasses.replace(self, params=params, matmul_precision="tensorfloat32")
 
 
 @dataclasses.dataclass(frozen=True)

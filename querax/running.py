@@ -6,7 +6,7 @@ from typing import Any
 from querax.attack import Attack
 from querax.checks import Checks
 from querax.goals import Goal
-from querax.models import Precision
+from querax.precision import Precision
 from querax.result import Result
 from querax.session import Session
 from querax.types import Key

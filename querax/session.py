@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,11 +14,12 @@ from querax.checks import Checks, check_model
 from querax.consulting import ModelFailure, require_access
 from querax.goals import Goal
 from querax.in_flight import Dispatcher
-from querax.ledger import Indices, Ledger
-from querax.models import HostModel, JaxModel, Precision, as_model
+from querax.ledger import Indices, Ledger, stored_precision
+from querax.models import HostModel, JaxModel, as_model
 from querax.outages import Watch
+from querax.precision import Precision, is_fast, require_precision
 from querax.result import Result
-from querax.settings import require_between, require_choice, require_integer
+from querax.settings import require_between, require_integer
 from querax.slots import EMPTY, Slots
 from querax.status import Status
 from querax.types import Key
@@ -27,7 +28,7 @@ from querax.types import Key
 _REFILLS_PER_LIFETIME = 20
 _FEWEST_CALLS_BETWEEN_REFILLS = 4
 # The pixels of unused rows from which a CPU is faster compiling a loop with fewer slots.
-_COST_OF_COMPILING = 2e7
+_COST_OF_COMPILING = 5e7
 
 
 class Interrupted(RuntimeError):
@@ -92,7 +93,7 @@ class Session:
         self._attack, self._model, self._budget = attack, as_model(model), int(budget)
         self._stop_at = 0.0 if stop_at is None else stop_at
         require_between("stop_at", self._stop_at, 0, math.inf)
-        require_choice("precision", precision, get_args(Precision))
+        require_precision(precision)
         quantize = quantize or (isinstance(self._model, HostModel) and self._model.takes_8_bit)
         self._key, self._quantize = inputs.typed_key(key), bool(quantize)
         images = inputs.image_batch("images", images)
@@ -108,6 +109,9 @@ class Session:
         really_run = driver.variant(attack, self._quantize)
         plan = functools.partial(layout.plan, really_run, self._model, images.shape, batch_size)
         self._layout = plan(width, devices)
+        if precision == "auto" and checkpoint is not None:
+            precision = stored_precision(checkpoint)
+        self._is_fast = is_fast(precision, attack, self._model, self._layout.devices[0])
 
         self.checks, blank = check if isinstance(check, Checks) else Checks(), None
         if len(images):
@@ -117,8 +121,9 @@ class Session:
             memory.require_room(blank, self._layout.devices)
             if check is True and budget > 0:
                 self.checks = check_model(attack, self._model, images, goal, batch_size, quantize)
-        if self.checks.is_random:  # Any answer may call for repeats.
-            self._layout = plan(1, devices)
+        if self.checks.is_random:  # Any answer may call for repeats, in full precision.
+            self._layout, self._is_fast = plan(1, devices), False
+            blank = blank and blank.replace(draft=None)
         round_size = really_run.round_size(images.shape[1:]) or 1
         self._calls_per_round = math.ceil(round_size / self._layout.width)
         self._watch: Watch | None = None
@@ -257,4 +262,6 @@ class Session:
         budgets = np.where(images == EMPTY, 0, self._budget).astype(np.int32)
         problems = jax.tree.map(lambda rows: rows[images], self._problems)
         shared = self._attack, self._key, self.checks, float(self._stop_at)
-        return loop.init_batch(*shared, problems, budgets, quantize=self._quantize)
+        return loop.init_batch(
+            *shared, problems, budgets, quantize=self._quantize, is_fast=self._is_fast
+        )

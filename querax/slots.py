@@ -34,7 +34,8 @@ class Slots:
     ) -> None:
         self._dispatcher = dispatcher
         self.images = np.full(layout.slots, EMPTY)
-        self._width, self._chunk_calls, self._mesh = layout.width, 1, None
+        self._width, self._pieces = layout.width, layout.pieces
+        self._chunk_calls, self._mesh = 1, None
         whole = self._split = layout.devices[0]
         if len(layout.devices) > 1:
             self._mesh = Mesh(np.array(layout.devices), (loop.AXIS,))
@@ -58,9 +59,8 @@ class Slots:
 
     def _run_chunk(self, model: JaxModel, calls: int) -> loop.Trace:
         started = time.monotonic()
-        self.states, trace = loop.run_chunk(
-            self._attack, model, self.states, calls, width=self._width, mesh=self._mesh
-        )
+        options = {"width": self._width, "pieces": self._pieces, "mesh": self._mesh}
+        self.states, trace = loop.run_chunk(self._attack, model, self.states, calls, **options)
         trace.block_until_ready()
         pace = calls / max(time.monotonic() - started, 1e-6)
         self._chunk_calls = int(np.clip(pace * _SECONDS_PER_CHUNK, 1, loop.LONGEST_CHUNK))

@@ -50,6 +50,7 @@ class Wrapper(Attack[Wrapped]):
     needs_gradient = _forwarded("needs_gradient")
     needs_start = _forwarded("needs_start")
     survives_rounding = _forwarded("survives_rounding")
+    survives_float16 = _forwarded("survives_float16")
 
     def init(self, task: Task) -> Wrapped:
         return Wrapped(self.attack.init(task))

@@ -64,7 +64,7 @@ class _Added(nnx.Module):
 
 def _build(
     checkpoint: Checkpoint, prefix: str, parts: Sequence[Part], channels: int
-) -> tuple[Layer, int]:
+) -> tuple[nnx.Sequential, int]:
     """Returns the parts in sequence, and the channels of their output."""
     built: list[Layer] = []
     for part in parts:
@@ -99,7 +99,7 @@ def _build(
     return nnx.Sequential(*built), channels
 
 
-class BranchedNetwork(nnx.Module):
+class BranchedNetwork(layers.Port):
     """Maps images in [0, 1] through `parts`, a mean over positions and a head, to logits."""
 
     def __init__(
@@ -109,7 +109,7 @@ class BranchedNetwork(nnx.Module):
         self.head = linear(checkpoint, head, channels, classes)
 
     def __call__(self, images: Features) -> Logits:
-        features = normalize(images, SYMMETRIC, self.head)
+        features = normalize(images, SYMMETRIC, self.body.layers[0])
         if min(images.shape[1:3]) < 75:
             raise ValueError(f"this model needs at least 75x75 pixels, not {images.shape[1:3]}")
-        return self.head(self.body(features).mean(axis=(1, 2)))
+        return self.logits(self.body(features))

@@ -68,6 +68,9 @@ class Incremental(nnx.Module):
             images, cpu=lambda images: _logits(self, images), default=self.model
         )
 
+    def in_float16(self) -> "Incremental":
+        return Incremental(self.model.in_float16(), self.side)
+
     def _early_features(self, inputs: Features) -> Features:
         """Returns the output of the stages that have windows."""
         compared = min(len(inputs), _COMPARED_ROWS)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,24 @@ def linear(
     layer = nnx.Linear(*kernel.shape, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     layer.kernel, layer.bias = parameter(kernel), parameter(bias)
     return layer
+
+
+class Port(nnx.Module):
+    """A classifier that ends in a linear `head`, and runs in the precision of its parameters."""
+
+    head: nnx.Linear
+
+    def in_float16(self) -> Self:
+        """Returns a copy for tensor cores. The head costs little, and stays in full precision."""
+        halved = jax.tree.map(lambda parameter: parameter.astype(jnp.float16), self)
+        halved.head = jax.tree.map(lambda parameter: parameter, self.head)
+        halved.head.precision = "highest"
+        return halved
+
+    def logits(self, features: Float[Array, "batch ... channels"]) -> Logits:
+        """Applies the head to the mean over any positions."""
+        positions = tuple(range(1, features.ndim - 1))
+        return self.head(features.astype(self.head.kernel.dtype).mean(axis=positions))
 
 
 class BatchNorm(nnx.Module):
@@ -110,7 +128,9 @@ class Conv(nnx.Module):
         self.padding = tuple((side // 2 * padded,) * 2 for side in sides)
 
     def __call__(self, features: Features) -> Features:
-        if self.matrices is None:
+        if features.dtype == jnp.float16:
+            features = jax.lax.platform_dependent(features, cpu=self._widened, default=self._direct)
+        elif self.matrices is None:
             features = self._direct(features)
         else:
             tiled = functools.partial(
@@ -123,8 +143,12 @@ class Conv(nnx.Module):
             features = self.batch_norm(features)
         return features + self.bias[...][None, None, None]
 
+    def _widened(self, features: Features) -> Features:
+        """Sums the products of float16 values in float32, as tensor cores do."""
+        return self._direct(features.astype(jnp.float32)).astype(features.dtype)
+
     def _direct(self, features: Features) -> Features:
-        kernel, layout = self.kernel[...], ("NHWC", "HWIO", "NHWC")
+        kernel, layout = self.kernel[...].astype(features.dtype), ("NHWC", "HWIO", "NHWC")
         if kernel.shape[:2] == (1, 1) and self.stride == 1:  # On a CPU a matrix product is faster.
             rows = features.reshape(-1, features.shape[-1])
             return (rows @ kernel[0, 0]).reshape(*features.shape[:3], -1)
@@ -146,7 +170,7 @@ SYMMETRIC = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
 
 def normalize(
-    images: Features, statistics: Statistics, like: nnx.Linear, side: int | None = None
+    images: Features, statistics: Statistics, first_layer: Any, side: int | None = None
 ) -> Features:
     """Standardises images in [0, 1], in the precision of a layer. `side` is the only one taken."""
     sides = (side, side) if side else ("H", "W")
@@ -154,4 +178,4 @@ def normalize(
         shape = f"[B, {sides[0]}, {sides[1]}, 3]"
         raise ValueError(f"this model takes RGB images as {shape}, not {images.shape}")
     mean, deviation = (jnp.array([[[values]]], jnp.float32) for values in statistics)
-    return ((images.astype(jnp.float32) - mean) / deviation).astype(like.kernel.dtype)
+    return ((images.astype(jnp.float32) - mean) / deviation).astype(first_layer.kernel.dtype)

@@ -12,6 +12,7 @@ from querax_models.layers import (
     Conv,
     Features,
     Logits,
+    Port,
     Stage,
     Statistics,
     linear,
@@ -64,7 +65,7 @@ class Block(nnx.Module):
         return nnx.relu(last(features) + shortcut)
 
 
-class ResNet(nnx.Module):
+class ResNet(Port):
     """Maps images in [0, 1] to logits, in the precision of its parameters.
 
     Args:
@@ -115,7 +116,7 @@ class ResNet(nnx.Module):
         return self.classify(through(self.stages(), self.normalize(images)))
 
     def normalize(self, images: Features) -> Features:
-        return normalize(images, self.statistics, self.head)
+        return normalize(images, self.statistics, self.stem)
 
     def stages(self) -> list[Stage]:
         stem = Stage(self._stem, 4, 5, 5) if self.pools else Stage(self._stem, 1, 1, 1)
@@ -129,4 +130,4 @@ class ResNet(nnx.Module):
         return nnx.relu(features)
 
     def classify(self, features: Features) -> Logits:
-        return self.head(features.mean(axis=(1, 2)))
+        return self.logits(features)

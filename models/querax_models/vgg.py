@@ -5,12 +5,22 @@ import functools
 from flax import nnx
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import IMAGENET, Conv, Features, Logits, Stage, linear, normalize, through
+from querax_models.layers import (
+    IMAGENET,
+    Conv,
+    Features,
+    Logits,
+    Port,
+    Stage,
+    linear,
+    normalize,
+    through,
+)
 
 _LEVELS = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # Channels and convolutions.
 
 
-class VGG16(nnx.Module):
+class VGG16(Port):
     """Maps 224x224 images in [0, 1] to logits."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -35,7 +45,7 @@ class VGG16(nnx.Module):
         return self.classify(through(self.stages(), self.normalize(images)))
 
     def normalize(self, images: Features) -> Features:
-        return normalize(images, IMAGENET, self.head, side=224)
+        return normalize(images, IMAGENET, self.hidden[0], side=224)
 
     def stages(self) -> list[Stage]:
         stages = []
@@ -48,7 +58,7 @@ class VGG16(nnx.Module):
         features = features.transpose(0, 3, 1, 2).reshape(len(features), -1)
         for layer in self.hidden:
             features = nnx.relu(layer(features))
-        return self.head(features)
+        return self.logits(features)
 
 
 def _rectified(conv: Conv, features: Features) -> Features:

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from querax_models.checkpoint import Checkpoint
-from querax_models.layers import Features, Logits, Statistics, linear, normalize, parameter
+from querax_models.layers import Features, Logits, Port, Statistics, linear, normalize, parameter
 
 _SIDE, _PATCH, _HEAD_WIDTH, _DEPTH = 224, 16, 64, 12
 _ACROSS = _SIDE // _PATCH
@@ -61,7 +61,7 @@ class Block(nnx.Module):
         return tokens + self.narrowing(hidden)
 
 
-class ViT(nnx.Module):
+class ViT(Port):
     """Maps 224x224 images in [0, 1] to logits, with `width` features for each 16x16 patch."""
 
     def __init__(self, checkpoint: Checkpoint, width: int, statistics: Statistics) -> None:
@@ -78,9 +78,9 @@ class ViT(nnx.Module):
         self.head = linear(checkpoint, "head", width, 1000)
 
     def __call__(self, images: Features) -> Logits:
-        inputs = normalize(images, self.statistics, self.head, _SIDE)
+        inputs = normalize(images, self.statistics, self.embedding, _SIDE)
         grid = inputs.reshape(-1, _ACROSS, _PATCH, _ACROSS, _PATCH, 3)
         patches = grid.transpose(0, 1, 3, 5, 2, 4).reshape(-1, 3 * _PATCH**2)
         embedded = self.embedding(patches).reshape(len(images), -1, self.width)
         tokens = jnp.pad(embedded, ((0, 0), (1, 0), (0, 0))) + self.positions[...]
-        return self.head(self.norm(self.blocks(tokens.reshape(-1, self.width))[::_TOKENS]))
+        return self.logits(self.norm(self.blocks(tokens.reshape(-1, self.width))[::_TOKENS]))

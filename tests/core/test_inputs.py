@@ -298,7 +298,7 @@ def test_bad_options_name_the_cause(options, cause):
 
 
 def test_a_batch_beyond_the_memory_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(querax.memory, "MAX_STATE_BYTES", 1000)
+    monkeypatch.setattr(querax.memory, "_UNREPORTED_BYTES", 4000)
     with pytest.raises(ValueError, match="lower batch_size"):
         toys.run(GSBAK())
 
