@@ -68,7 +68,8 @@ def when(condition: Flag | bool, update: Callable[..., Tree], tree: Tree, *argum
         is_kept = jax.tree.map(operator.is_, tied_tree, updated)
         return jnp.asarray(False), where_kept(carry[1], updated)
 
-    _, updated = repeat(operator.itemgetter(0), run_once, (jnp.asarray(condition), tree), arguments)
+    first = jnp.asarray(condition), tree
+    _, updated = repeat(lambda carry: carry[0], run_once, first, arguments)
     return tree if is_kept is None else where_kept(tree, updated)
 
 
