@@ -1,6 +1,7 @@
 """Runs the `querax` command on folders of small images."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -9,18 +10,47 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from PIL import Image
 
 import querax
 import toys
+from querax.levels import LEVELS
 from querax_experiments import cli
 
 TESTS = Path(__file__).parent
 CLASS_NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 
 _batch_sizes = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Shrink(querax.Attack):
+    """Tries noise until it succeeds, and then moves towards the source. It compiles quickly."""
+
+    noise: float = 0.3
+
+    norm = "l2"
+    needs_scores = needs_start = False
+    survives_rounding = True
+
+    def init(self, task):
+        return task.origin
+
+    def ask(self, search, task):
+        change = search - task.source
+        scale = jnp.where(change.any(), jnp.abs(change).max() / 30, self.noise)
+        query = task.source + 0.9 * change + scale * jax.random.normal(task.key, change.shape)
+        return jnp.asarray(LEVELS)[jnp.round(255 * query.clip(0, 1)).astype(int)]
+
+    def tell(self, search, task, query, answer):
+        return jnp.where(answer, query, search)
+
+
+class ShrinkFromStart(Shrink):
+    needs_start = True
 
 
 def write_images(folder, count=5, names=None, seed=0):
@@ -38,7 +68,7 @@ def attack_command(images, out, *flags):
     return [
         "attack",
         "--model=toys:host_model",
-        "--attack=adaptive_gsbak",
+        "--attack=commands:Shrink",
         "--image_size=8",
         f"--class_names={','.join(CLASS_NAMES)}",
         "--budget=200",

@@ -1,6 +1,7 @@
 """The attacks by their command-line names."""
 
 import ast
+import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2
 from gsbak_jax.baselines import CGBA, FMN, PPBA, SimBA, Square
 from querax import Attack, Surrogate
 from querax_experiments import user_code
+from querax_experiments.data.text import read_number
 from sparseevo_jax import AdaptiveSparseEvo, AutoL0, SparseEvo
 from sparseevo_jax.baselines import L0HSJA, PGD0, BruSLeAttack, Pointwise
 
@@ -59,12 +61,17 @@ def parse_attack(text: str, surrogates: Sequence[Surrogate] = ()) -> Attack:
             raise ValueError(f"name the surrogates with --surrogate, and not as in {text}")
         if setting not in known:
             raise ValueError(f"{name} has no setting {setting!r}; it has {', '.join(known)}")
-        try:
-            settings[setting] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
-            settings[setting] = value  # A word, which the attack accepts or names as wrong.
+        settings[setting] = _read_value(value)
     with user_code.failing_as(f"cannot set up {name}"):
         return kind(**settings)
+
+
+def _read_value(text: str) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    with contextlib.suppress(ValueError):
+        return read_number(text) if "/" in text else text
+    return text  # A word, which the attack accepts or names as wrong.
 
 
 def takes_surrogates(attack: Any) -> bool:

@@ -35,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in _COMMANDS:
         return _fail(f"unknown command {name!r}; choose from {', '.join(_COMMANDS)}", 2)
     if owns_process:
+        process.collect_rarely()
         process.split_cpu()
+        process.share_gpu()
         process.cache_programs()
     command = importlib.import_module(f"querax_experiments.commands.{name}")
     values = usage.new_flags(command.define_flags)
@@ -45,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="querax: %(message)s", force=True)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: logging.warning("%s", message)  # type: ignore[assignment,misc]
+            warnings.showwarning = _show_warning
             return command.main(values, values(["querax", *usage.with_flagfiles(arguments)])[1:])
     except KeyboardInterrupt:
         resumes = name in ("attack", "experiment", "train")
@@ -56,6 +58,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return _fail(f"{error}; make room, and repeat the command to go on", 1)
         return _fail(str(error), 2 if isinstance(error, flags.Error) else 1)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if not process.mend_cache(str(message)):
+        logging.warning("%s", message)
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,18 +1,24 @@
 """Awkward and bad inputs, through the command line."""
 
+import os
+import struct
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import commands
 import toys
 from commands import attack, read_run
 from querax_experiments import catalog, cli
 from querax_experiments.data import folders
-from querax_experiments.data.classes import Classes, read_class_names
+from querax_experiments.data.classes import Classes, read_class_names, read_classes
 from querax_experiments.data.images import read_image
+from querax_experiments.data.names import ImageNames
 from querax_experiments.runs.classifier import load_classifier
-from querax_models import card
+from querax_experiments.runs.store import RunFolder
 
 PIXELS = np.round(toys.pictures(1, (6, 10, 3))[0] * 255).astype(np.uint8)
 GREY = np.repeat(PIXELS[..., :1], 3, axis=-1)
@@ -53,17 +59,126 @@ def test_files_are_read_as_a_viewer_shows_them(tmp_path, name, make, expected):
     np.testing.assert_array_equal(read_image(tmp_path / name, (6, 10, 3)), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "kind", "white"),
+    [
+        ("unit.tif", np.float32, 1),
+        ("bytes.tif", np.float32, 255),
+        ("bytes.tif", np.int32, 255),
+        ("deep.tif", np.int32, 65535),
+        ("deep.tif", ">u2", 65535),
+    ],
+)
+def test_deep_pictures_are_scaled_by_their_range(tmp_path, name, kind, white):
+    Image.fromarray((GREY[..., 0] * float(white) / 255).astype(kind)).save(tmp_path / name)
+    np.testing.assert_array_equal(read_image(tmp_path / name, (6, 10, 3)), GREY)
+
+
+def test_twelve_bits_are_read_if_the_file_declares_them(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P2 3 1 4095 0 257 819")
+    assert read_image(tmp_path / "a.pgm", (1, 3, 1)).ravel().tolist() == [0, 16, 51]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (np.uint16([0, 4095]), "reach only about 4095 of 65535"),
+        (np.uint16([0, 255]), "reach only about 255 of 65535"),
+        (np.float32([0, 7.5]), "reach only about 7.5 of 255"),
+        (np.float32([-1, 1]), "run from -1 to 1"),
+        (np.float32([0, np.nan]), "run from nan"),
+        (np.int32([0, 70_000]), "run from 0 to 70000"),
+    ],
+)
+def test_an_unclear_range_is_named(tmp_path, values, cause):
+    Image.fromarray(values[None]).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=f"a.tif: its values {cause}"):
+        read_image(tmp_path / "a.tif", (1, 2, 1))
+
+
+def test_twelve_bits_in_16_bit_colours_are_named(tmp_path):
+    def read(*colour):
+        with (tmp_path / "a.png").open("wb") as file:
+            file.write(b"\x89PNG\r\n\x1a\n")
+            PngImagePlugin.putchunk(file, b"IHDR", struct.pack(">IIB4B", 1, 1, 16, 2, 0, 0, 0))
+            PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(struct.pack(">x3H", *colour)))
+            PngImagePlugin.putchunk(file, b"IEND")
+        return read_image(tmp_path / "a.png", (1, 1, 3)).ravel().tolist()
+
+    assert read(65535, 257, 0) == [255, 1, 0]
+    with pytest.raises(ValueError, match="unclear which value is white"):
+        read(4095, 16, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(375, 500), (500, 333), (257, 259), (100, 151)])
+def test_crop_is_torchvisions(tmp_path, size):
+    from torchvision import transforms
+
+    picture = Image.fromarray(np.round(toys.pictures(1, (*size, 3))[0] * 255).astype(np.uint8))
+    picture.save(tmp_path / "a.png")
+    expected = transforms.CenterCrop(224)(transforms.Resize(256)(picture))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png", (224, 224, 3), "crop"), expected)
+
+
+def test_a_crop_begins_at_a_whole_pixel(tmp_path):
+    pixels = np.round(toys.pictures(1, (8, 11, 3))[0] * 255).astype(np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    cropped = read_image(tmp_path / "a.png", (7, 7, 3), "crop")
+    np.testing.assert_array_equal(cropped, pixels[:7, 2:9])
+
+
 def test_strays_are_skipped_and_a_corrupt_image_is_named(images, tmp_path, capsys):
     for stray in (".DS_Store", "notes.txt", "._0.png"):
         (images / stray).write_text("no picture")
     (images / "cut.png").write_bytes(next(images.glob("*/0.png")).read_bytes()[:90])
+    for broken in ("gone.png", "eel2"):
+        (images / broken).symlink_to("absent")
+    (images / "loop").symlink_to(images)
+    os.mkfifo(images / "pipe.png")
     assert attack(images, tmp_path / "run") == 0
-    assert "cut.png" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert all(name in warnings for name in ("cut.png", "gone.png", "eel2", "pipe.png"))
     assert len(read_run(tmp_path / "run")) == 4
 
 
+def test_a_run_inside_the_image_folder_resumes(images):
+    assert attack(images, images / "run") == 0
+    assert list(images.glob("run/*/*/*.png"))
+    assert attack(images, images / "run", "--budget=210") == 0
+    assert len(read_run(images / "run")) == 4
+
+
+def test_a_tilde_is_the_home_folder(images, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(images)
+    (tmp_path / "flags").write_text("--images=~/images")
+    assert attack("absent", "~/run", "--flagfile=~/flags") == 0
+    assert len(read_run(tmp_path / "run")) == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "image"),
+    [
+        ("0/0001.png", "0/0001.png"),
+        ("1\\0001", "1/0001.png"),
+        ("./a.png", "a.png"),
+        ("a.png", "a.png"),
+        ("photos/1/a.png", "1/a.png"),
+        ("cafe\u0301.png", "1/caf\u00e9.png"),
+        ("caf\u00e9", "1/caf\u00e9.png"),
+    ],
+)
+def test_a_list_names_images_in_any_usual_way(line, image):
+    files = ["0/0001.png", "1/0001.png", "1/a.png", "1/caf\u00e9.png", "a.png"]
+    names = ImageNames(files, Path("photos"))
+    assert names.find(line) == names.find(str(Path("photos", image).absolute())) == image
+    with pytest.raises(ValueError, match=r"'0001\.png' may be 0/0001\.png or 1/0001\.png"):
+        names.find("0001.png")
+
+
 def test_labels_follow_names_and_wordnet_ids_and_never_positions():
-    imagenet = Classes(card("resnet18").class_names, card("resnet18").wordnet_ids)
+    imagenet = read_classes("imagenet")
     files = ["n02123045/a.jpg", "Goldfish/b.jpg", "great_white_shark/c.jpg", "17/d.jpg", "e.jpg"]
     labels = folders.labels_from_folders(files, imagenet)
     assert list(labels.values()) == [[281], [1], [2], [17], []]
@@ -75,13 +190,17 @@ def test_labels_follow_names_and_wordnet_ids_and_never_positions():
     "text",
     [
         "image,label\na.png,cat\nb/c.png,dog\nb/c.png,0\n",
+        'image,label,note\na,cat,"two\nlines"\nc.png,dog,5" wide\nb/c,0\n',
+        "sep=;\nLabels, checked twice\n\nimage;label\na.png;cat\nb/c.png;dog\nb/c.png;0\n",
         "image;label\na.png;cat\nb/c.png;dog\nb/c.png;0\n",
         '\ufeffLabel , Image\r\n"Cat","./a.png"\r\n\r\ndog, b\\c.png\r\nant,b/c.png',
     ],
 )
 def test_label_tables_read_alike_however_they_were_saved(tmp_path, text):
     (tmp_path / "labels.csv").write_bytes(text.encode())
-    labels = folders.labels_from_table(["a.png", "b/c.png"], CLASSES, tmp_path / "labels.csv")
+    labels = folders.labels_from_table(
+        ImageNames(["a.png", "b/c.png"]), CLASSES, tmp_path / "labels.csv"
+    )
     assert labels == {"a.png": [2], "b/c.png": [0, 3]}
 
 
@@ -92,18 +211,22 @@ def test_label_tables_read_alike_however_they_were_saved(tmp_path, text):
         (b"image,label\nz.png,cat", "line 2: 'z.png' is not an image"),
         (b"image,label\na.png,yak", "line 2: 'yak' is not"),
         (b"image,label\na.png,cat,dog", "own row"),
+        (b'image,label,note\n\na.png,1,"big\na.png,2,\na.png,3,', "line 3: .* check its quotes"),
+        (b'image,label,note\na.png,1,"big\na.png,2,"small"', "line 2: .* check its quotes"),
         ("image,label\na.png,cat".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_bad_label_tables_name_the_cause(tmp_path, content, cause):
     (tmp_path / "labels.csv").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
-        folders.labels_from_table(["a.png"], CLASSES, tmp_path / "labels.csv")
+        folders.labels_from_table(ImageNames(["a.png"]), CLASSES, tmp_path / "labels.csv")
 
 
 def test_accents_in_file_names_match_however_they_are_spelled(tmp_path):
     (tmp_path / "labels.csv").write_text("image,label\n\u00e9.png,cat", encoding="utf-8")
-    labels = folders.labels_from_table(["e\u0301.png"], CLASSES, tmp_path / "labels.csv")
+    labels = folders.labels_from_table(
+        ImageNames(["e\u0301.png"]), CLASSES, tmp_path / "labels.csv"
+    )
     assert labels == {"e\u0301.png": [2]}
 
 
@@ -190,11 +313,16 @@ def test_attacks_and_ablations_run_by_name(images, tmp_path, names):
     assert commands.verify(run) == cli.main(["report", str(run)]) == 0
 
 
-def test_a_label_only_model_serves_a_sparse_attack(images, tmp_path):
-    flags = "--model=commands:labels_model", "--attack=adaptive_sparseevo"
-    assert attack(images, tmp_path / "run", *flags) == 0
+def test_a_label_only_model_is_attacked_and_verified(images, tmp_path):
+    assert attack(images, tmp_path / "run", "--model=commands:labels_model") == 0
     assert set(read_run(tmp_path / "run").found) == {"True"}
     assert commands.verify(tmp_path / "run") == 0
+
+
+def test_numbers_may_be_fractions(images, tmp_path):
+    assert catalog.parse_attack("square:radius=4/255").radius == 4 / 255
+    assert attack(images, tmp_path / "run", "--stop_at=4/255") == 0
+    assert RunFolder(tmp_path / "run").plan().settings.stop_at == 4 / 255
 
 
 def test_the_weights_hash_follows_the_weights():
@@ -226,9 +354,13 @@ def test_the_weights_hash_follows_the_weights():
         ("--model=toys:absent", "absent"),
         ("--stop_at=-1", "--stop_at"),
         ("--stop_at=inf", "--stop_at"),
+        ("--stop_at=4/0", "'4/0' is not a number"),
+        ("--precision=half", "auto|highest|fast"),
+        ("--onnx_mean=0.5", "only for an .onnx file"),
+        ("--coordinator=nowhere", "HOST:PORT"),
         ("--mask=absent.png", "absent.png"),
-        ("--model=commands:probabilities_model", "outputs='probabilities'"),
-        ("--model=commands:labels_model", "needs scores"),
+        ("--model=commands:probabilities_model --attack=adaptive_gsbak", "outputs='probabilities'"),
+        ("--model=commands:labels_model --attack=adaptive_gsbak", "needs scores"),
         ("--images=/absent", "not a folder"),
         ("--labels=absent.csv", "absent.csv"),
         ("--flagfile=absent", "absent"),
@@ -242,7 +374,7 @@ def test_the_weights_hash_follows_the_weights():
     ],
 )
 def test_a_mistake_ends_in_one_line_before_the_run(images, tmp_path, flag, cause, capsys):
-    assert attack(images, tmp_path / "run", flag) != 0
+    assert attack(images, tmp_path / "run", *flag.split()) != 0
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not (tmp_path / "run" / "run.json").exists()

@@ -1,6 +1,7 @@
 """Which images a run attacks, and at which targets."""
 
 import collections
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from commands import attack, read_run
 from querax_experiments import cli
 from querax_experiments.data import folders
 from querax_experiments.data.classes import Classes
+from querax_experiments.runs.cases import job_cases
+from querax_experiments.runs.manifest import Job, Source
 
 CLASSES = Classes(commands.CLASS_NAMES)
 RANKING = toys.ranking(toys.pictures(90))
@@ -61,7 +64,7 @@ def test_targets_are_the_best_or_worst_other_classes(images, tmp_path, choice, r
 @pytest.mark.parametrize("choice", ["image", "random"])
 def test_each_image_meets_every_other_class_from_a_correct_start(images, tmp_path, choice):
     flags = f"--target_choice={choice}", "--targets_per_image=5", "--sample=correct", "--limit=4"
-    rows = planned(images, tmp_path, "--attack=sparseevo", *flags)
+    rows = planned(images, tmp_path, "--attack=commands:ShrinkFromStart", *flags)
     assert len(rows) == 20
     for _, cases in rows.groupby("image"):
         assert {*cases.targets, *cases.labels} == set("012345")
@@ -83,6 +86,20 @@ def test_each_image_meets_every_other_class_from_a_correct_start(images, tmp_pat
 def test_a_set_that_cannot_be_drawn_names_the_cause(images, tmp_path, flags, cause, capsys):
     assert attack(images, tmp_path, *flags.split()) != 0
     assert cause in capsys.readouterr().err
+
+
+def test_finding_targets_takes_a_few_steps_for_each_image(monkeypatch):
+    labels = [1, *[0] * 200, 2, 3, *[0] * 200]
+    sources = [Source(str(i), "", [label], False, [label], True) for i, label in enumerate(labels)]
+    settings = SimpleNamespace(
+        source_set="labels", sample="all", targets=[], target_choice="image", targets_per_image=2
+    )
+    looks = []
+    monkeypatch.setattr(Source, "can_donate", lambda source, _: not looks.append(source))
+    cases = job_cases(Job("", "sparseevo", {}, "l0", "targeted", 1), settings, sources)
+    targets = [case.targets[0] for case in cases]
+    assert targets == [0, 2, *[2, 3] * 200, 3, 0, 0, 1, *[1, 2] * 200]
+    assert len(looks) < 5 * len(sources)
 
 
 def test_reports_give_means_sparsity_and_accuracy_under_attack(images, tmp_path):
@@ -110,8 +127,8 @@ def test_voc_annotations_give_each_object_once_and_no_parts(tmp_path):
 
 def test_an_image_list_and_a_label_count_narrow_the_images(images, tmp_path, capsys):
     listing = tmp_path / "list.txt"
-    listing.write_text("4\r\n7.png\r\n\r\n", encoding="utf-8-sig")
-    assert set(planned(images, tmp_path / "a", f"--image_list={listing}").number) == {4, 7}
+    listing.write_text("4\r\n7.png\r\n8\r\n9\r\n\r\n", encoding="utf-8-sig")
+    assert set(planned(images, tmp_path / "a", f"--image_list={listing}").number) == {4, 7, 8, 9}
     assert attack(images, tmp_path / "b", "--label_count=2") == 1
     assert "no image has exactly 2" in capsys.readouterr().err
     listing.write_text("4\n400")

@@ -12,7 +12,7 @@ import commands
 from commands import assert_continues, assert_same_run, contents, read_run, rows_sent
 from querax_experiments import cli
 
-IMAGES = 7
+IMAGES = 8
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +22,8 @@ def images(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def attack(images):
-    """SparseEvo rounds alike in every batch, and at K=3 it uses up these budgets."""
-
     def attack(out, budget, *flags):
-        own = "--model=commands:model", "--attack=sparseevo", "--k=3", f"--budget={budget}"
-        return commands.attack(images, out, *own, *flags)
+        return commands.attack(images, out, "--model=commands:model", f"--budget={budget}", *flags)
 
     return attack
 
@@ -61,7 +58,7 @@ def test_a_finished_run_ends_as_if_the_budget_had_been_given_at_first(attack, ru
 
 @pytest.mark.slow
 def test_a_score_attack_continues_at_the_default_width(images, tmp_path):
-    flags = "--model=commands:model", "--limit=2", "--batch_size=16"
+    flags = "--model=commands:model", "--attack=adaptive_gsbak", "--limit=2", "--batch_size=16"
     assert commands.attack(images, tmp_path, *flags, "--budget=101") == 0
     before = read_run(tmp_path)
     with rows_sent() as rows:
@@ -93,7 +90,7 @@ def test_without_its_searches_a_run_continues_from_its_results(attack, run):
 
 
 def test_images_that_have_stopped_keep_no_search_and_cost_nothing_more(attack, tmp_path):
-    flags = "--attack=square:radius=5", "--limit=2"
+    flags = "--stop_at=100", "--limit=4"
     assert attack(tmp_path, 30, *flags) == 0
     before = contents(tmp_path)
     assert not list(tmp_path.glob("*/*/search.npz"))

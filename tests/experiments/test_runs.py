@@ -21,6 +21,7 @@ from querax_experiments.runs import files
 MODEL = "--model=commands:model"
 # It computes in whole numbers, so no division of a run rounds differently.
 SPARSE = "--attack=sparseevo"
+SCORES = "--attack=adaptive_gsbak"
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +128,7 @@ def test_a_full_disk_loses_nothing(images, whole, tmp_path, victim, monkeypatch,
     [
         ("--width=2", "--width was"),
         ("--seed=1", "--seed was 0"),
-        ("--attack=adaptive_gsbak:momentum=0", "--attack was"),
+        ("--attack=commands:Shrink:noise=1", "--attack was"),
         ("--batch_size=2", "--batch_size was 4"),
         ("--shard=0/2", "--shard_count was 1"),
     ],
@@ -159,7 +160,7 @@ def test_repeating_a_finished_run_changes_nothing(images, whole):
 
 @pytest.mark.slow
 def test_few_images_fill_the_batch_up_to_the_width_that_the_run_began_with(images, tmp_path):
-    flags = MODEL, "--limit=1", "--batch_size=16"
+    flags = MODEL, SCORES, "--limit=1", "--batch_size=16"
     with rows_sent() as filled:
         assert attack(images, tmp_path / "filled", *flags) == 0
     with rows_sent() as narrow:
@@ -243,7 +244,7 @@ def test_a_sweep_runs_each_attack_goal_and_k(images, tmp_path):
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.slow
 def test_only_pictures_that_stay_adversarial_are_written(images, tmp_path, quantize):
-    assert attack(images, tmp_path, f"--quantize={quantize}", "--limit=4") == 0
+    assert attack(images, tmp_path, SCORES, f"--quantize={quantize}", "--limit=4") == 0
     (table,) = tmp_path.glob("*/*/rows.csv")
     rows = pd.read_csv(table)
     assert rows.found.all()

@@ -22,8 +22,8 @@ def encoded(pixels, kind="JPEG"):
     return io.BytesIO(file.getvalue())
 
 
-@pytest.fixture
-def prepare(tmp_path, monkeypatch):
+@pytest.fixture(params=["array_record", "parquet"])
+def prepare(request, tmp_path, monkeypatch):
     """Runs the library's own builder, with our examples in place of its download."""
     import tensorflow_datasets as tfds
 
@@ -32,7 +32,7 @@ def prepare(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
 
     def prepare(name, split, example):
-        builder = tfds.builder(name, file_format="array_record")
+        builder = tfds.builder(name, file_format=request.param)
         assert builder.data_path.is_relative_to(tmp_path)
         examples = {split: ((index, example(index)) for index in range(len(PIXELS)))}
         with monkeypatch.context() as patch:
@@ -77,16 +77,16 @@ def test_imagenet_labels_follow_wordnet_ids(prepare):
     np.testing.assert_array_equal(dataset.read("2.JPEG", (32, 32, 3), "squash"), expected)
 
 
-def test_voc_images_have_several_labels(prepare):
+def test_voc_images_have_several_labels_but_no_difficult_ones(prepare):
     def example(index):
-        labels = {"labels": [index, 14], "labels_no_difficult": [14], "objects": []}
+        labels = {"labels": [index, 14, 19], "labels_no_difficult": [index, 14], "objects": []}
         return {"image/filename": f"{index}.jpg", "image": encoded(PIXELS[index]), **labels}
 
     prepare("voc/2012", "validation", example)
-    labels = datasets.open_dataset("tfds:voc/2012/validation").labels(
-        classes_of("voc_inception_v3"), None
-    )
-    assert labels == {f"{i}.jpg": [i, 14] for i in range(6)}
+    for revision, difficult in ((1, [19]), (2, [])):
+        dataset = datasets.open_dataset("tfds:voc/2012/validation", revision)
+        labels = dataset.labels(classes_of("voc_inception_v3"), None)
+        assert labels == {f"{i}.jpg": [i, 14, *difficult] for i in range(6)}
 
 
 def test_an_unprepared_data_set_is_named_and_not_downloaded(prepare, tmp_path):

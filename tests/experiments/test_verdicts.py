@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def serve(monkeypatch):
 
 
 def attack(images, out, *flags):
-    return commands.attack(images, out, "--attack=sparseevo", f"--budget={BUDGET}", *flags)
+    return commands.attack(images, out, f"--budget={BUDGET}", *flags)
 
 
 @pytest.fixture(scope="module")
@@ -232,6 +233,31 @@ def test_a_model_may_break_down_at_any_stage(images, whole, tmp_path, serve, bre
         assert manifest(out) == manifest(whole)
 
 
+@pytest.mark.parametrize("hangs", [False, True])
+def test_ctrl_c_saves_at_once_while_the_model_is_busy(images, whole, tmp_path, serve, hangs, capfd):
+    recorder, checkpoints = toys.Recorder(), []
+
+    def function(batch):
+        if recorder.calls == 20:
+            signal.raise_signal(signal.SIGINT)
+            checkpoints.extend(tmp_path.glob("*/*.checkpoint.npz"))
+            if hangs:
+                signal.raise_signal(signal.SIGINT)
+        return recorder(batch)
+
+    serve(function)
+    assert attack(images, tmp_path) == 130
+    assert len(checkpoints) == 1
+    assert recorder.calls == 21 - hangs
+    assert "saved, and waiting for the model" in capfd.readouterr().err
+    with np.load(checkpoints[0]) as arrays:
+        made = arrays["queries"].sum()
+    serve(recorder := toys.Recorder())
+    assert attack(images, tmp_path) == 0
+    assert 0 < made == 8 * BUDGET + 1 + 8 - len(recorder.rows)
+    assert_same_run(whole, tmp_path)
+
+
 def test_backward_follows_its_own_call_after_an_answer_was_asked_for_again():
     recorder = toys.Recorder(failing_on(PICTURES[:1]))
     WatchedModel(toys.host(recorder)).for_attack(is_white_box=True)(PICTURES[:2])
@@ -347,14 +373,14 @@ def test_a_damaged_search_is_named_and_can_be_deleted(images, run, is_checkpoint
 
 
 def test_a_copied_group_is_not_counted_twice(run, capsys):
-    part = min(run.glob("sparseevo*/shard*"))
+    part = min(run.glob("*-k1/shard*"))
     shutil.copytree(part, f"{part} 2")
     assert cli.main(["report", str(run)]) == 1
     assert "holds 12 results, but run.json plans 8" in error_line(capsys)
 
 
 def test_verify_says_what_is_unfinished(run, capsys):
-    first, second = sorted(run.glob("sparseevo*/shard*"))
+    first, second = sorted(run.glob("*-k1/shard*"))
     shutil.rmtree(second)
     assert verify(run) == 0
     assert "4 of 8 images are unfinished" in capsys.readouterr().out
@@ -368,6 +394,7 @@ def test_verify_says_what_is_unfinished(run, capsys):
     [
         ("run.chosen:load", None, "--model"),
         ("run/chosen.pt", None, "--model"),
+        ("run", None, "--model"),
         ("resnet18", "run/chosen.pt", "--weights"),
     ],
 )
@@ -375,6 +402,7 @@ def test_a_run_chooses_no_code_for_verify(run, model, weights, flag, monkeypatch
     monkeypatch.chdir(run.parent)
     (run / "chosen.py").write_text("load = None")
     (run / "chosen.pt").touch()
+    (run / "pytorch_model.bin").touch()
     edit_manifest(run, lambda content: content["settings"].update(model=model))
     edit_manifest(run, lambda content: content.update(weights=weights))
     assert cli.main(["verify", "run"]) == 2

@@ -16,7 +16,7 @@ from querax import inputs
 from querax_experiments.commands import usage
 from querax_experiments.data import datasets
 from querax_experiments.data.classes import Classes
-from querax_experiments.runs.trainer import Examples, Trainer
+from querax_experiments.runs.trainer import Examples, Trainer, revision_of
 from querax_models.training import RECIPES
 
 _FINE_TUNED_FROM = {"voc_inception_v3": "inception_v3"}
@@ -64,10 +64,12 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     side = values.image_size or card.image_size
     inputs.require_image_shape("--image_size", (side, side, 3))
 
+    revision = revision_of(Path(values.out))
+
     def read(prefix: str) -> Examples:
-        dataset = datasets.open_dataset(getattr(values, f"{prefix}images"))
-        labelled = dataset.labels(Classes(card.class_names), values[f"{prefix}labels"].value)
-        labelled = datasets.listed_in(labelled, values[f"{prefix}image_list"].value)
+        dataset = datasets.open_dataset(getattr(values, f"{prefix}images"), revision)
+        labels, listing = (values[prefix + name].value for name in ("labels", "image_list"))
+        labelled = dataset.select(Classes(card.class_names), labels, listing)
         if not recipe.multi_label and any(len(own) > 1 for own in labelled.values()):
             raise ValueError(f"{values.model} takes one label for each image")
         return Examples(dataset, labelled, side, len(card.class_names))
@@ -78,6 +80,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         parent = _FINE_TUNED_FROM.get(values.model, values.model)
         initial = querax_models.weights_file(parent, values.initial_weights)
     identity = {
+        "revision": revision,
         "image_size": side,
         "images": examples.sha256,
         "initial_weights": initial and datasets.file_sha256(initial),

@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from absl import flags
 
-from querax_experiments.data.text import read_lines
+from querax_experiments.data.text import read_lines, read_number
 
 Number = TypeVar("Number", int, float)
 
@@ -31,6 +33,14 @@ def require(values: flags.FlagValues, stray: list[str], *names: str) -> None:
             raise flags.Error(f"--{name} is required")
 
 
+def number(name: str, text: str) -> float:
+    """Reads the value of the flag `name`, which may be a fraction such as 4/255."""
+    try:
+        return read_number(text)
+    except ValueError as error:
+        raise flags.Error(f"--{name}: {error}") from error
+
+
 def numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Number]) -> list[Number]:
     """Returns the positive numbers in a list flag."""
     items = getattr(values, name)
@@ -48,7 +58,7 @@ def with_flagfiles(
 
     `papers:NAME` is one that comes with querax. Other paths start at the working directory.
     """
-    remaining = iter(arguments)
+    remaining = map(_with_home, arguments)
     for argument in remaining:
         flag, equals, name = argument.partition("=")
         if flag not in ("--flagfile", "-flagfile"):
@@ -62,3 +72,8 @@ def with_flagfiles(
         lines = filter(None, (line.strip() for line in read_lines(path)))
         kept = (line for line in lines if keep_comments or not line.startswith(("#", "//")))
         yield from with_flagfiles(kept, keep_comments, (*open_files, path.resolve()))
+
+
+def _with_home(argument: str) -> str:
+    """Expands `~`, which a shell leaves as it is in `--flag=~/path`, and never sees in a file."""
+    return re.sub(r"(^|(?<==))~[^/,]*", lambda home: os.path.expanduser(home[0]), argument)  # noqa: PTH111

@@ -16,19 +16,23 @@ from querax import Goal, distances
 from querax.answers import Outputs, judge
 from querax.levels import LEVELS
 from querax_experiments import user_code
+from querax_experiments.commands import onnx_flags
 from querax_experiments.runs import shortfalls
 from querax_experiments.runs.cases import batch_goal
-from querax_experiments.runs.classifier import Classifier, is_factory, load_classifier
+from querax_experiments.runs.classifier import Classifier, is_factory, is_onnx, load_classifier
 from querax_experiments.runs.manifest import Job, Manifest
 from querax_experiments.runs.store import Part, RunFolder, parse_labels
 from querax_experiments.runs.watched import DRAWS, WatchedModel
+from querax_models import MODELS
+from querax_models.hub import Repository, is_repository
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    about_model = "The model. It may be left out if the run's own is a built-in one."
+    about_model = "The model. It may be left out if loading the run's own can run no code."
     flags.DEFINE_string("model", None, about_model, flag_values=values)
     about_weights = "The weights, if they have moved or are a PyTorch file."
     flags.DEFINE_string("weights", None, about_weights, flag_values=values)
+    onnx_flags.define(values)
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> int:
@@ -44,27 +48,34 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
 
 def _load(values: flags.FlagValues, manifest: Manifest, run: Path) -> Classifier:
     """Anyone may have written a run, so only the user names a module or a pickle."""
-    own = manifest.settings.model
-    if values.model and values.model != own:
-        return load_classifier(values.model, values.weights)
-    if not values.model and (is_factory(own) or _is_pickle(own)):
+    settings = manifest.settings
+    own, name = settings.model, values.model or settings.model
+    onnx = (settings.onnx if is_onnx(name) else {}) | onnx_flags.read(values)
+    if name != own:
+        return load_classifier(name, values.weights, onnx=onnx)
+    if not values.model and (is_factory(own) or (own not in MODELS and _may_run_code(own))):
         raise flags.Error(
             f"{run} names the model {own!r}, and loading it could run code; "
             "if you trust it, name it with --model"
         )
-    if not values.weights and not is_factory(own) and _is_pickle(manifest.weights):
+    if not values.weights and not is_factory(own) and _may_run_code(manifest.weights):
         raise flags.Error(
             f"{run} names the weights {manifest.weights!r}, and loading a pickle could run code; "
             "if you trust it, name it with --weights"
         )
-    classifier = load_classifier(own, values.weights or manifest.weights)
+    weights = values.weights or manifest.weights
+    classifier = load_classifier(own, weights, onnx=onnx, revision=settings.revision)
     if classifier.weights_sha256 != manifest.weights_sha256:
         raise ValueError(f"these are not the weights that {run} was run with")
     return classifier
 
 
-def _is_pickle(name: str | None) -> bool:
-    return name is not None and Path(name).is_file() and Path(name).suffix != ".safetensors"
+def _may_run_code(name: str | None) -> bool:
+    """Says whether a file, a folder or a hub id has weights in any form but safetensors."""
+    if name is None:
+        return False
+    files = Repository(name).weights() if is_repository(name) else (Path(name),)
+    return any(file.is_file() and file.suffix != ".safetensors" for file in files)
 
 
 def _verify(model: WatchedModel, manifest: Manifest, job: Job, folder: RunFolder) -> bool:

@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from querax_experiments.data.text import read_lines
+from querax_models.classes import IMAGENET_CLASSES, IMAGENET_IDS
+
+
+def read_classes(text: str) -> "Classes":
+    """Reads `--class_names`, which may also be `imagenet`."""
+    if text == "imagenet" and not Path(text).is_file():
+        return Classes(IMAGENET_CLASSES, IMAGENET_IDS)
+    return Classes(read_class_names(text))
 
 
 def read_class_names(text: str) -> tuple[str, ...]:
@@ -15,7 +23,7 @@ def read_class_names(text: str) -> tuple[str, ...]:
     elif Path(text).is_file():
         names = "\n".join(read_lines(Path(text))).strip().split("\n")
     else:
-        raise ValueError(f"--class_names is neither a file nor a comma-separated list: {text}")
+        raise ValueError(f"--class_names is not imagenet, a file or a comma-separated list: {text}")
     names = [name.strip() for name in names]
     if "" in names:
         raise ValueError(f"--class_names has no name for label {names.index('')}")

@@ -1,7 +1,15 @@
-"""Reads the text files that users write."""
+"""Reads the numbers and the text files that users write."""
 
 import contextlib
 from pathlib import Path
+
+
+def read_number(text: str) -> float:
+    """Reads a decimal number, or a fraction such as 4/255."""
+    numerator, slash, denominator = text.partition("/")
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        return float(numerator) / float(denominator if slash else 1)
+    raise ValueError(f"{text!r} is not a number")
 
 
 def read_lines(path: Path) -> list[str]:

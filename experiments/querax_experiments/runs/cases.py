@@ -3,6 +3,7 @@
 import bisect
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,9 +42,11 @@ def job_cases(job: Job, settings: Settings, sources: Sequence[Source]) -> list[C
         if source.can_donate(settings):
             donors[frozenset(source.top[: job.k])].append(index)
 
-    cases = []
+    cases, offers = [], {}
+    if settings.target_choice == "image" and not settings.targets:
+        offers = _offers(job, settings, sources)
     for index, source in attacked:
-        for targets in _target_sets(job, settings, sources, index):
+        for targets in _target_sets(job, settings, source, offers.get(index, [])):
             start, fitting = None, donors[frozenset(targets)]
             if takes_start and fitting:
                 start = sources[fitting[bisect.bisect(fitting, index) % len(fitting)]]
@@ -64,25 +67,39 @@ def in_groups(cases: Sequence[Case], size: int) -> Iterator[list[Case]]:
         yield from (alike[first : first + size] for first in range(0, len(alike), size))
 
 
+def _offers(job: Job, settings: Settings, sources: Sequence[Source]) -> dict[int, list[list[int]]]:
+    """Returns, for each attacked image, the first distinct top Ks of the suitable ones after it."""
+    offers: dict[int, list[list[int]]] = {}
+    wanted = settings.targets_per_image
+    for index in (i for i in reversed(range(len(sources))) if sources[i].attacked):
+        labels, distinct = set(sources[index].labels), dict[frozenset[int], list[int]]()
+        for other in itertools.chain(range(index + 1, len(sources)), range(index + 1)):
+            donor = sources[other]
+            if donor.can_donate(settings) and labels.isdisjoint(donor.top[: job.k]):
+                distinct.setdefault(frozenset(donor.top[: job.k]), donor.top[: job.k])
+            # An image with the same labels has looked further already, which keeps this linear.
+            if has_looked := other in offers and set(donor.labels) == labels:
+                for top in offers[other]:
+                    distinct.setdefault(frozenset(top), top)
+            if has_looked or len(distinct) == wanted:
+                break
+        offers[index] = list(distinct.values())[:wanted]
+    return offers
+
+
 def _target_sets(
-    job: Job, settings: Settings, sources: Sequence[Source], index: int
+    job: Job, settings: Settings, source: Source, offered: list[list[int]]
 ) -> list[list[int]]:
-    source, wanted = sources[index], settings.targets_per_image
+    wanted = settings.targets_per_image
     if settings.targets:
         return [] if set(settings.targets) & set(source.labels) else [settings.targets]
-    if settings.target_choice == "image":
-        distinct: dict[frozenset[int], list[int]] = {}
-        for step in range(1, len(sources) + 1):
-            donor = sources[(index + step) % len(sources)]
-            if donor.can_donate(settings) and not set(donor.top[: job.k]) & set(source.labels):
-                distinct.setdefault(frozenset(donor.top[: job.k]), donor.top[: job.k])
-            if len(distinct) == wanted:
-                return list(distinct.values())
-        if wanted > 1:
-            raise ValueError(
-                f"--targets_per_image is {wanted}, but the other images offer {source.file} "
-                f"only {len(distinct)} sets of targets"
-            )
+    if len(offered) == wanted:
+        return offered
+    if settings.target_choice == "image" and wanted > 1:
+        raise ValueError(
+            f"--targets_per_image is {wanted}, but the other images offer {source.file} "
+            f"only {len(offered)} sets of targets"
+        )
     # With no image to take them from, the targets are the source's runners-up.
     free = [label for label in source.candidates or source.top if label not in source.labels]
     if len(free) < wanted * job.k:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from querax.models import Model, as_model
 from querax_experiments import user_code
 from querax_experiments.data.classes import Classes
 from querax_experiments.data.datasets import file_sha256
+from querax_experiments.data.images import REVISION
+from querax_models import Preprocessing, Pretrained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,46 +28,62 @@ class Classifier:
 
     model: Model
     name: str  # What reports call it.
-    classes: Classes  # Without names if the model is a user's.
-    image_size: int | None  # The side of its images; None if the model is a user's.
+    classes: Classes  # Without names if the model gives none.
+    input_shape: tuple[int | None, int | None, int]  # Without a size if it declares none.
+    preprocessing: Preprocessing
     weights: str | None  # The file or hub id that was given, valid in any working directory.
     weights_sha256: str | None  # None for a host model whose weights are out of sight.
 
 
-def load_classifier(name: str, weights: str | None, incremental: bool = False) -> Classifier:
-    """Loads a built-in model, or calls a user's `package.module:function` for one."""
+def load_classifier(
+    name: str,
+    weights: str | None,
+    incremental: bool = False,
+    onnx: Mapping[str, Any] | None = None,
+    revision: int = REVISION,
+) -> Classifier:
+    """Loads a model as a run of that `revision` does. `onnx` holds the `--onnx_` flags."""
+    if onnx and not is_onnx(name):
+        raise ValueError(f"--onnx_{min(onnx)} is only for an .onnx file, and not for {name}")
+    given = str(Path(weights).absolute()) if weights and Path(weights).exists() else weights
+    if revision == 1 and not is_factory(name):
+        name, weights = map(str, querax_models.locate(name, weights))
+    found = find_model(name, weights, **(onnx or {}))
+    return Classifier(
+        model=as_model(querax_models.Incremental(found.model) if incremental else found.model),
+        name=found.name,
+        classes=Classes(found.class_names, found.wordnet_ids),
+        input_shape=found.input_shape,
+        preprocessing=found.preprocessing,
+        weights=given,
+        weights_sha256=weights_sha256(found),
+    )
 
-    def adapt(network: Any) -> Model:
-        return as_model(querax_models.Incremental(network) if incremental else network)
 
-    given = str(Path(weights).absolute()) if weights and Path(weights).is_file() else weights
-    title = readable_name(name, weights)
+def find_model(name: str, weights: str | None, **onnx: Any) -> Pretrained:
+    """Loads a model by its name, or calls a user's `package.module:function` for one."""
     if not is_factory(name):
-        name, file = querax_models.locate(name, weights)
-        card, model = querax_models.card(name), adapt(querax_models.load(name, file))
-        classes = Classes(card.class_names, card.wordnet_ids)
-        return Classifier(model, title, classes, card.image_size, given, file_sha256(file))
+        return querax_models.pretrained(name, weights, **onnx)
     with user_code.failing_as(f"cannot load the model {name}"):
         network = user_code.find(name)()
-    model = adapt(network)
-    digest = file_sha256(Path(weights)) if weights else parameters_sha256(model)
-    return Classifier(model, title, Classes(()), None, given, digest)
+    files = (Path(weights),) if weights else ()
+    title = f"{name} ({files[0].name})" if files else name
+    return Pretrained(network, title, (None, None, 3), Preprocessing(), (), (), files)
 
 
 def is_factory(name: str) -> bool:
-    return ":" in name and not Path(name).is_file()
+    return ":" in name and not Path(name).exists()
 
 
-def readable_name(model: str, weights: str | None) -> str:
-    """Names a model and its weights, without the folders that their files are in."""
-
-    def short(name: str) -> str:
-        return Path(name).name if Path(name).is_file() else name
-
-    return f"{short(model)} ({short(weights)})" if weights else short(model)
+def is_onnx(name: str) -> bool:
+    return Path(name).suffix.lower() == ".onnx"
 
 
-def parameters_sha256(model: Any) -> str | None:
+def weights_sha256(found: Pretrained) -> str | None:
+    """Returns the hash of a model's files, or else of its parameters, if it shows any."""
+    if digests := [file_sha256(file) for file in found.weights_files]:
+        return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+    model = as_model(found.model)
     leaves = [] if isinstance(model, HostModel) else jax.tree.leaves(model)
     digest = hashlib.sha256()
     for leaf in leaves:

@@ -4,12 +4,14 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-from querax_experiments.data.images import Resize
+from querax.precision import Precision
+from querax_experiments.data.images import RESIZES
 from querax_experiments.runs import format1
+from querax_models import Preprocessing
 
 FORMAT_VERSION = 2
 
@@ -43,7 +45,7 @@ class Settings:
     limit: int | None
     image_size: list[int]
     channels: int
-    resize: Resize
+    resize: Literal["squash", "crop"]
     class_names: list[str]
     shard_count: int
     source_set: str = "labels"
@@ -54,7 +56,15 @@ class Settings:
     mask: str | None = None  # The hash of its file.
     # For each surrogate, the hash of its weights, or its name if they cannot be seen.
     surrogate: list[str] = dataclasses.field(default_factory=list)
-    precision: str = "highest"  # As it was asked for: "auto", "highest" or "fast".
+    precision: Precision = "highest"  # As it was asked for.
+    crop_fraction: float = 1.0  # With `resize` and `interpolation`, the `preprocessing`.
+    interpolation: str = "bilinear"
+    onnx: dict[str, Any] = dataclasses.field(default_factory=dict)  # The `--onnx_` flags given.
+    revision: int = 1  # That of the rules by which the run reads its inputs.
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.resize, self.crop_fraction, self.interpolation)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -102,7 +112,7 @@ class Job:
     access: str = "scores"  # What the attack heard: "labels", "scores" or "gradients".
     # The names of the surrogate models whose gradients guided the attack.
     surrogates: list[str] = dataclasses.field(default_factory=list)
-    # What it cost, for all stored results, to confirm in full precision what a fast search found.
+    # The queries that confirmed a fast search in full precision, summed when a shard finishes.
     confirming_queries: int = 0
 
     @classmethod
@@ -148,7 +158,8 @@ class Manifest:
             content = format1.manifest(content)
         elif version != FORMAT_VERSION:
             raise ValueError(f"it has format version {version}; upgrade querax to read it")
-        content["settings"] = Settings(**content["settings"])
+        earlier = dataclasses.asdict(RESIZES[content["settings"]["resize"]])
+        content["settings"] = Settings(**earlier | content["settings"])
         content["model_name"] = content.get("model_name") or content["settings"].model
         content["jobs"] = [Job.from_stored(job) for job in content["jobs"]]
         content["sources"] = [Source(**source) for source in content["sources"]]

@@ -65,7 +65,7 @@ class Request:
         return {files[index]: self.dataset.sha256(files[index]) for index in order}
 
     def read(self, file: str) -> Pixels:
-        return self.dataset.read(file, self.settings.image_shape, self.settings.resize)
+        return self.dataset.read(file, self.settings.image_shape, self.settings.preprocessing)
 
     def pixels(self, sources: Sequence[Source]) -> Pixels:
         """Reads images that must be as they were when the run was planned."""
@@ -94,6 +94,7 @@ class Request:
             quantize=plan.settings.quantize,
             stop_at=plan.settings.stop_at,
             mask=self.mask,
+            precision=plan.settings.precision,
             batch_size=plan.batch_size,
             width=plan.width,
             **more,

@@ -33,6 +33,8 @@ def tables(group: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
         count = _count_images(path)
     with _reading_results(group / "rows.csv") as path:
         rows = _read_csv(path, _ROW_COLUMNS)
+        if "confirming_queries" not in rows:  # A run in the highest precision makes none.
+            rows.insert(list(rows).index("queries") + 1, "confirming_queries", 0)
         if len(rows) != count:
             raise ValueError(f"it has {len(rows)} rows, but images.npz has {count} images")
         if unknown := set(rows.status) - {status.name.lower() for status in Status}:

@@ -1,6 +1,7 @@
 """Lets long work stop at a checkpoint, and lets only the same work resume from there."""
 
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +12,16 @@ from typing import Any
 Pause = Callable[[Callable[[], None]], None]
 
 _TOO_LONG_TO_SHOW = ("class_names", "images", "mask", "surrogate", "weights", "initial_weights")
+_NOT_FLAGS = ("crop_fraction", "interpolation", "onnx")
 
 
 @contextlib.contextmanager
-def checkpointing(seconds: float) -> Iterator[Pause]:
+def checkpointing(seconds: float, rescue: Callable[[], bool] = lambda: False) -> Iterator[Pause]:
     """Yields a `Pause` that saves every so many seconds.
 
-    After a first Ctrl-C or SIGTERM, it saves and raises `KeyboardInterrupt`. A second
-    signal acts as usual.
+    After a first Ctrl-C or SIGTERM, it saves and raises `KeyboardInterrupt`. The work may
+    hang and never pause again, so each signal also calls `rescue`, which saves at once if it
+    can, and says whether it did. A second signal then acts as usual.
     """
     saved_at, stopping = time.monotonic(), False
 
@@ -34,26 +37,39 @@ def checkpointing(seconds: float) -> Iterator[Pause]:
         for number, handler in previous.items():
             signal.signal(number, handler)
 
-    def request_stop(*_: Any) -> None:
+    def request_stop(number: int, _: Any) -> None:
         nonlocal stopping
-        stopping = True
-        restore_handlers()
+        is_second, stopping = stopping, True
+        is_saved = rescue()
+        if is_second:
+            restore_handlers()
+            signal.raise_signal(number)
+            return
+        doing = "saved, and waiting for the model" if is_saved else "stopping at a checkpoint"
+        # The signal may have interrupted a write to `sys.stderr`, which cannot be entered twice.
+        os.write(2, f"\nquerax: {doing}; Ctrl-C again quits at once\n".encode())
 
     previous = {n: signal.signal(n, request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield pause
     finally:
         restore_handlers()
+    if stopping:
+        raise KeyboardInterrupt
 
 
 def require_same(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
     """Raises if a flag that `out` has stored differs from the one that is asked for."""
     if differences := [
-        f"other {name}" if name in _TOO_LONG_TO_SHOW else f"--{name} was {value}"
-        for name, value in stored.items()
-        if asked[name] != value
+        _difference(name, value) for name, value in stored.items() if asked[name] != value
     ]:
         raise ValueError(
             f"{out} holds another run ({'; '.join(differences)}); "
             "repeat its command to resume it, or give another --out"
         )
+
+
+def _difference(name: str, value: Any) -> str:
+    if name in _TOO_LONG_TO_SHOW:
+        return f"other {name}"
+    return "--" * (name not in _NOT_FLAGS) + f"{name} was {value}"

@@ -13,6 +13,7 @@ from querax_experiments.runs.cases import Case, in_groups, job_cases
 from querax_experiments.runs.manifest import Job, Manifest
 from querax_experiments.runs.planning import Request
 from querax_experiments.runs.store import Part, RunFolder, format_labels
+from querax_experiments.runs.watched import WatchedModel
 
 Group = tuple[Job, list[Case], Part]  # Cases that are attacked together, and where they are stored.
 
@@ -34,7 +35,7 @@ def finish(request: Request, plan: Manifest, groups: list[Group], seconds: float
     # A log file keeps every refresh, for days.
     interval = 0.2 if sys.stderr.isatty() else 60
     bar = tqdm(total=total, unit="query", unit_scale=True, mininterval=interval, miniters=1)
-    with bar, resuming.checkpointing(seconds) as pause:
+    with bar:
         for job, cases, part in groups:
             bar.set_description(job.name)
             checks = Checks(clearance=job.clearance, blur=job.blur, is_random=job.is_random)
@@ -43,12 +44,14 @@ def finish(request: Request, plan: Manifest, groups: list[Group], seconds: float
             session = request.session(
                 model, plan, job, cases, check=checks, checkpoint=checkpoint, keep_searches=True
             )
-            result = _attack(session, part, bar, pause)
+            result = _attack(session, request.watched, part, bar, seconds)
             rows = _rows(request, plan, cases, result)
             part.save(rows, request.pixels([case.source for case in cases]), result, request.mask)
 
 
-def _attack(session: querax.Session, part: Part, bar: tqdm, pause: resuming.Pause) -> querax.Result:
+def _attack(
+    session: querax.Session, model: WatchedModel, part: Part, bar: tqdm, seconds: float
+) -> querax.Result:
     """Finishes a session, and leaves a checkpoint of its end, so that no failure costs a query."""
     # The bar counts only the queries of this command, so that the time left is right.
     bar.total -= session.settled_queries
@@ -57,16 +60,23 @@ def _attack(session: querax.Session, part: Part, bar: tqdm, pause: resuming.Paus
     def save() -> None:
         part.save_checkpoint(session.checkpoint())
 
+    def rescue() -> bool:
+        """A session that waits for its model is between two queries, as when the model raises."""
+        if is_waiting := model.is_answering:
+            save()
+        return is_waiting
+
     def progress(settled_queries: int) -> None:
         bar.update(offset + settled_queries - bar.n)
         pause(save)
 
-    try:
-        result = session.finish(progress)
-    except querax.Interrupted as error:
+    with resuming.checkpointing(seconds, rescue) as pause:
+        try:
+            result = session.finish(progress)
+        except querax.Interrupted as error:
+            save()
+            raise ValueError(f"{error}; the same command resumes the run") from error
         save()
-        raise ValueError(f"{error}; the same command resumes the run") from error
-    save()
     return result
 
 
@@ -77,7 +87,7 @@ def _rows(
     rankings = [each for b in batches for each in request.watched.rankings(b, plan.is_random)]
     count = max(len(source.top) for source in plan.sources)
     # The leading "./" keeps a spreadsheet from taking a file name for a formula.
-    return pd.DataFrame(
+    rows = pd.DataFrame(
         {
             "image": [f"./{case.source.file}" for case in cases],
             "labels": [format_labels(case.source.labels) for case in cases],
@@ -87,7 +97,9 @@ def _rows(
             "found": result.found,
             "distance": result.distance,
             "queries": result.queries,
+            "confirming_queries": result.confirming_queries,
             "top_before": [format_labels(case.source.top) for case in cases],
             "top_after": [format_labels(ranking[:count]) for ranking in rankings],
         }
     )
+    return rows.drop(columns="confirming_queries") if plan.settings.precision == "highest" else rows

@@ -1,19 +1,15 @@
 """Loads the models that `--surrogate` names."""
 
 import dataclasses
-from pathlib import Path
 
 import jax
 
-import querax_models
 from querax import JaxModel, Surrogate
-from querax.checks import Batch
 from querax.surrogates import as_surrogates
-from querax.types import Images
+from querax.types import Batch, Images
 from querax_experiments import user_code
-from querax_experiments.data.datasets import file_sha256
 from querax_experiments.runs import fingerprints
-from querax_experiments.runs.classifier import is_factory, parameters_sha256, readable_name
+from querax_experiments.runs.classifier import find_model, weights_sha256
 from querax_experiments.runs.watched import WatchedModel
 
 
@@ -40,13 +36,9 @@ def load_surrogate(text: str) -> NamedSurrogate:
     """Loads a built-in `NAME`, `NAME=WEIGHTS`, a port's hub id, or `package.module:function`."""
     name, _, weights = text.partition("=")
     with user_code.failing_as(f"cannot use the surrogate {text}"):
-        if is_factory(name):
-            (model,) = as_surrogates(user_code.find(name)())
-            digest = file_sha256(Path(weights)) if weights else parameters_sha256(model)
-        else:
-            port, file = querax_models.locate(name, weights or None)
-            (model,), digest = as_surrogates(querax_models.load(port, file)), file_sha256(file)
-    return NamedSurrogate(model, readable_name(name, weights), digest or name)
+        found = find_model(name, weights or None)
+        (model,) = as_surrogates(found.model)
+    return NamedSurrogate(model, found.name, weights_sha256(found) or name)
 
 
 def _logits(surrogate: Surrogate, images: Images) -> jax.Array:

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from querax.levels import LEVELS
 from querax.models import as_model
 from querax_experiments.data.datasets import Dataset, Labelled, images_sha256, readable
+from querax_experiments.data.images import REVISION
 from querax_experiments.runs import files, resuming
 from querax_experiments.runs.classifier import top_labels
 from querax_models import card, training
@@ -146,12 +147,22 @@ class Trainer:
         files.replace(self.out, safetensors.numpy.save(contiguous, metadata))
 
     def _stored_step(self) -> int:
-        try:
-            with safetensors.safe_open(self.out, "numpy") as file:
-                facts = json.loads((file.metadata() or {})[_METADATA_KEY])
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise ValueError(f"{self.out} is another file; give --out a new name") from error
-        if facts["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"{self.out} has format version {facts['format_version']}; upgrade")
+        facts = _stored_facts(self.out)
         resuming.require_same(self.out, facts["settings"], self._settings)
         return facts["step"]
+
+
+def revision_of(out: Path) -> int:
+    """Returns the revision of the rules by which the training in `out` reads its images."""
+    return _stored_facts(out)["settings"].get("revision", 1) if out.exists() else REVISION
+
+
+def _stored_facts(out: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(out, "numpy") as file:
+            facts = json.loads((file.metadata() or {})[_METADATA_KEY])
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise ValueError(f"{out} is another file; give --out a new name") from error
+    if facts["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"{out} has format version {facts['format_version']}; upgrade")
+    return facts

@@ -1,19 +1,22 @@
 """Asks a model that may be random, or may break down, what a command needs to know."""
 
-import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from querax import HostModel
-from querax.checks import Batch, evaluate
+from querax import HostModel, JaxModel
+from querax.checks import evaluate
 from querax.models import Model
 from querax.outages import Watch
+from querax.types import AnyImages, Batch
 from querax_experiments import user_code
 from querax_experiments.runs.classifier import rank_labels, require_declared_form
 
 # How often a random model is asked about one image. It is odd, so there is always a majority.
 DRAWS = 41
+# Up to so many images cost a JAX model less one by one than a program for their batch size.
+_FEW_IMAGES = 32
 
 
 class WatchedModel:
@@ -28,7 +31,14 @@ class WatchedModel:
 
     def __init__(self, model: Model) -> None:
         self._model, self.kind = model, model.outputs
-        self._watch = Watch(HostModel(self._ask, model.outputs), may_ask_again=True)
+        self._open_calls: list[None] = []  # A list, since several threads may count at once.
+        host = model if isinstance(model, HostModel) else HostModel(model, model.outputs)
+        self._watch = Watch(host.with_function(self._ask), may_ask_again=True)
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether a call of the model has begun and not yet ended."""
+        return bool(self._open_calls)
 
     def outputs(self, images: Batch) -> np.ndarray:
         with user_code.failing_as(
@@ -52,14 +62,14 @@ class WatchedModel:
     def for_checks(self) -> Model:
         if not isinstance(self._model, HostModel):
             return self._model
-        return dataclasses.replace(self._model, function=self.outputs)
+        return self._model.with_function(self.outputs)
 
     def for_attack(self, is_white_box: bool) -> Model:
         """The session itself reports what this model raises."""
         if not isinstance(self._model, HostModel):
             return self._model
         function = self._before_backward if is_white_box else self._watch
-        return dataclasses.replace(self._model, function=function)
+        return self._model.with_function(function)
 
     def _before_backward(self, images: Batch) -> Float[np.ndarray, "b classes"]:
         """`backward` must follow the call that it belongs to, and none of the watch's own."""
@@ -67,8 +77,14 @@ class WatchedModel:
         output = self._watch(images)
         return output if self._watch.queries == own_queries else self._ask(images)
 
-    def _ask(self, images: Batch) -> np.ndarray:
-        output = evaluate(self._model, images)
+    def _ask(self, images: AnyImages) -> np.ndarray:
+        self._open_calls.append(None)
+        try:
+            is_few = isinstance(self._model, JaxModel) and len(images) <= _FEW_IMAGES
+            batches: Any = images[:, None] if is_few else [images]
+            output = np.concatenate([evaluate(self._model, batch) for batch in batches])
+        finally:
+            self._open_calls.pop()
         require_declared_form(output, self.kind)
         return output
 
