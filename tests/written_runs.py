@@ -46,7 +46,7 @@ def write(root, attack, results, *, name=None, columns=None, top=(0, 1), **chang
     rows = {"image": [f"./{file}" for file in results], "labels": "0", "targets": "", "start": ""}
     rows |= {"status": status, "found": distance < inf, "distance": distance}
     rows |= {"queries": np.where(status == "already_adversarial", 1, settings.budget)}
-    rows |= {"top_before": "0", "top_after": "1", "png": ""}
+    rows |= {"confirming_queries": 0, "top_before": "0", "top_after": "1", "png": ""}
     rows = pd.DataFrame(rows | (columns or {}))
     rows.to_csv(part / "rows.csv", index=False)
     history = rows.loc[rows.found, ["queries", "distance"]]

@@ -56,7 +56,8 @@ def test_a_flagfile_names_real_models_data_and_attacks(name):
         assert max(usage.numbers(run, "budgets", int), default=0) <= run.budget
         assert run.table or run.figure
         is_gsbak = name.startswith("gsbak")
-        assert all(run[flag].present for flag in ("resize", "failures"))
+        assert all(run[flag].present for flag in ("resize", "failures", "precision"))
+        assert run.precision == "highest"
         assert run.resize == ("crop" if data == "imagenet2012" and not is_gsbak else "squash")
         assert run.failures == ("dropped" if is_gsbak else "infinite")
         scaled = [text for text in attacks if text.startswith("gsbak") and "inception" in run.model]
@@ -151,6 +152,7 @@ def test_a_flagfile_of_ones_own_gives_the_measures_of_its_rows(toy_flags, drawn,
     [
         (["gsbak_table99"], "no experiment or flagfile"),
         (["gsbak_table1", "--runs=absent"], "has no run 'absent'"),
+        (["gsbak_table1", f"--images={commands.TESTS}/stored", "--model=a.onnx"], "a.onnx"),
         (["gsbak_table1", "--table=mode"], "--table takes any of"),
         (["gsbak_table1", "--thresholds=-1"], "positive numbers"),
         (["sparseevo_table5", f"--images={commands.TESTS}/stored"], "no weights file"),

@@ -209,6 +209,16 @@ def test_a_papers_median_says_whether_it_is_over_the_successes(run, drops_failur
     assert rates.cells["100 queries"][0].startswith("25 [")
 
 
+def test_an_image_that_never_reached_the_boundary_is_dropped_like_a_failure(run):
+    columns = {"first_boundary_distance": [2, 4, -1], "first_boundary_queries": [10, 30, -1]}
+    (job,) = written_runs.group(run("gsbak", {"a": 1, "b": 3, "c": inf}, columns=columns))
+    for drops_failures, values in ((True, [3, 3, 20, 20]), (False, [4, inf, 30, inf])):
+        rows = measures.rows(
+            dataclasses.replace(job, drops_failures=drops_failures), ["first_boundary"]
+        )
+        assert [row["value"] for row in rows] == values
+
+
 def awkward_tables(run):
     """Returns tables with long names, and more columns, rows and captions than a page holds."""
     results = dict(zip("abcdefg", np.geomspace(1e-5, 0.9, 7), strict=True))

@@ -15,13 +15,14 @@ from absl import flags
 from matplotlib.figure import Figure
 
 import querax_models
-from querax_experiments.commands import attack, usage
+from querax_experiments.commands import attack, onnx_flags, usage
 from querax_experiments.data import datasets
+from querax_experiments.data.text import read_number
 from querax_experiments.papers import definitions, measures
 from querax_experiments.report import curves, formats, gallery, wording
 from querax_experiments.report.latex import to_latex
 from querax_experiments.report.outcomes import Outcome, grouped, read_runs
-from querax_experiments.runs.classifier import is_factory
+from querax_experiments.runs.classifier import is_factory, load_classifier
 from querax_experiments.runs.store import RunFolder
 
 Shown = list[tuple[Outcome, flags.FlagValues]]  # Each with the flags of its run.
@@ -51,10 +52,10 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     if unknown := set(values.runs) - set(runs):
         raise flags.Error(f"{path.stem} has no run {min(unknown)!r}; it has {', '.join(runs)}")
     runs = {name: run for name, run in runs.items() if name in (values.runs or runs)}
-    _require_inputs(runs)
-
     out, shard = Path(values.out), attack.find_shard(values)
     folders = {name: RunFolder(out / "runs" / name) for name in runs}
+    _require_inputs(runs, folders)
+
     for name, run in runs.items():
         print(f"Run {name}")
         attack.execute(run, folders[name], *shard)
@@ -67,14 +68,16 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     return 0
 
 
-def _require_inputs(runs: Mapping[str, flags.FlagValues]) -> None:
+def _require_inputs(runs: Mapping[str, flags.FlagValues], folders: Mapping[str, RunFolder]) -> None:
     """Finds every run's images and weights, so that the last run does not fail after days."""
     for images in dict.fromkeys(run.images for run in runs.values()):
         datasets.open_dataset(images)
     for name, run in runs.items():
         try:
-            if not is_factory(run.model):
+            if run.model in querax_models.MODELS:
                 querax_models.locate(run.model, run.weights)
+            elif not (is_factory(run.model) or folders[name].exists):
+                load_classifier(run.model, run.weights, onnx=onnx_flags.read(run))
         except (ValueError, OSError) as error:
             raise ValueError(f"the run {name}: {error}; --runs can leave it out") from error
 
@@ -82,7 +85,7 @@ def _require_inputs(runs: Mapping[str, flags.FlagValues]) -> None:
 def _as_asked(outcome: Outcome, run: flags.FlagValues) -> Outcome:
     """Names a job, and says where to read it, as its run's flags ask."""
     method = outcome.job.attack
-    thresholds = usage.numbers(run, "thresholds", wording.parse_distance)
+    thresholds = usage.numbers(run, "thresholds", read_number)
     radius = outcome.job.attack_settings.get("radius")
     if method.split(":")[0] in ("square", "square_linf") and radius in thresholds:
         # Square has a job for each threshold, and they make one method.

@@ -10,6 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from querax_experiments.commands import usage
+from querax_experiments.data.text import read_number
 from querax_experiments.report import document, formats, grid, outcomes, remarks, wording
 
 
@@ -28,7 +29,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         raise flags.Error("name the run folders: querax report RUN...")
     budgets = usage.numbers(values, "budgets", int)
     thresholds = {
-        norm: usage.numbers(values, f"{norm}_thresholds", wording.parse_distance)
+        norm: usage.numbers(values, f"{norm}_thresholds", read_number)
         for norm in wording.DISTANCE_NAMES
     }
     folders = [folder for argument in arguments for folder in outcomes.find_runs(Path(argument))]

@@ -11,9 +11,8 @@ from pathlib import Path
 from absl import flags
 
 from querax_experiments.commands import attack, usage
-from querax_experiments.data.text import read_lines
+from querax_experiments.data.text import read_lines, read_number
 from querax_experiments.papers import measures
-from querax_experiments.report.wording import parse_distance
 
 _FIGURES = ("success_by_queries", "distance_by_queries", "success_by_threshold", "gallery")
 
@@ -87,6 +86,6 @@ def _parse(name: str, arguments: list[str]) -> flags.FlagValues:
         if unknown := set(getattr(values, flag)) - set(known):
             raise flags.Error(f"--{flag} takes any of {', '.join(known)}, not {min(unknown)}")
     wanted = {*values.table, *values.figure} & {*measures.RATES, "success_by_queries"}
-    if not usage.numbers(values, "thresholds", parse_distance) and wanted:
+    if not usage.numbers(values, "thresholds", read_number) and wanted:
         raise flags.Error(f"{min(wanted)} needs --thresholds")
     return values

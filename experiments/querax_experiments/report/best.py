@@ -52,7 +52,8 @@ def combine(members: Group) -> Outcome:
     """
     results = pd.concat(map(_results, members), ignore_index=True)
     results["place"] = pd.factorize(results.case)[0]  # The image's position in the new outcome.
-    results["queries"] = results.groupby("place").queries.transform("sum")
+    counts = ["queries", "confirming_queries"]
+    results[counts] = results.groupby("place")[counts].transform("sum")
     # Of equal distances, one that says more about the model wins.
     ranked = results.sort_values(["place", "distance", "is_left_out", "is_stopped"])
     winners = ranked.drop_duplicates("place").reset_index(drop=True)

@@ -141,11 +141,10 @@ def _fixed_size(jobs: Group) -> Iterator[str]:
 
 
 def _confirmed(job: Outcome) -> Iterator[str]:
-    if job.job.confirming_queries:
+    if confirming := int(job.rows.confirming_queries.sum()):
         yield (
-            f"{job.method} searched in reduced precision, and took "
-            f"{wording.queries(job.job.confirming_queries)} in all to confirm its results in full "
-            "precision."
+            f"{job.method} searched in reduced precision. Confirming its results in full "
+            f"precision took {wording.queries(confirming)} in all, beyond its budget."
         )
 
 

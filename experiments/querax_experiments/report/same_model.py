@@ -46,7 +46,10 @@ def _may_be_same(first: Manifest, second: Manifest) -> bool:
     runs = first, second
     if not _share_a_name(first, second):
         return False
-    if len({(m.weights_sha256, m.settings.image_shape, m.settings.resize) for m in runs}) > 1:
+    if (
+        len({(m.weights_sha256, m.settings.image_shape, m.settings.preprocessing) for m in runs})
+        > 1
+    ):
         return False
     if any(job.is_random for job in first.jobs + second.jobs):
         return True

@@ -39,12 +39,6 @@ def threshold(norm: str, value: float) -> str:
     return distance(norm, value, digits=4)
 
 
-def parse_distance(text: str) -> float:
-    """Reads a plain number, or one such as 4/255."""
-    levels = text.removesuffix(f"/{GREY_LEVELS}")
-    return float(text) if levels == text else float(levels) / GREY_LEVELS
-
-
 def with_interval(norm: str, estimate: Estimate) -> str:
     """Returns a distance, and as much of its interval as says anything."""
     value, low, high = (distance(norm, each) for each in estimate)
