@@ -65,7 +65,7 @@ def _under_attack(row: Outcome) -> Finding:
         + (_first_threshold(norm, limit) if not index else wording.threshold(norm, limit))
         for index, limit in enumerate(row.thresholds)
     ]
-    sample = wording.count(images, "image")
+    sample = f"each of {images:,} images" if images > 1 else "1 image"
     if row.only_correct:
         sample += ", chosen among those that the model classifies correctly"
     seen = _SEEN[row.job.access]
@@ -75,7 +75,7 @@ def _under_attack(row: Outcome) -> Finding:
     return (
         f"Under {attack}, its {measure} is {wording.listing(figures)}.",
         f"The attacker sought {wording.goal(row.job, settings)}. It {seen}, and had "
-        f"{wording.queries(row.total_budget)} for each of {sample}.",
+        f"{wording.queries(row.total_budget)} for {sample}.",
     )
 
 
