@@ -163,29 +163,40 @@ class Portfolio(Attack[Search]):
             label_queries=jnp.int32(0),
         )
 
-    def _each(self, method: str, search: Search, *arguments: Any, only: Any = None) -> Search:
-        """Calls a method that ends with an answer, on both members or on those marked."""
-        *arguments, answer = arguments  # type: ignore[assignment]
-        has_scores, searches = isinstance(answer, Answer), list(search.searches)
-        heard = answer, answer.adversarial if has_scores else answer
-        for index in (SCORES, LABELS) if has_scores else (LABELS,):
-            call = getattr(self.members()[index], method), searches[index], *arguments, heard[index]
-            searches[index] = call[0](*call[1:]) if only is None else when(only[index], *call)
+    def _from_each(self, method: str, search: Search, *arguments: Any) -> list[Any]:
+        """Returns what a method of each member says about its own search."""
+        members = zip(self.members(), search.searches, strict=True)
+        return [getattr(member, method)(own, *arguments) for member, own in members]
+
+    def _tell_each(
+        self, method: str, search: Search, *arguments: Any, answer: Answer | Flag, only: Any = None
+    ) -> Search:
+        """Lets both members hear an answer, or those that `only` marks, as far as each may."""
+        heard = {LABELS: answer}
+        if isinstance(answer, Answer):
+            heard = {SCORES: answer, LABELS: answer.adversarial}
+        searches = list(search.searches)
+        for index, disclosed in heard.items():
+            hear, given = (
+                getattr(self.members()[index], method),
+                (searches[index], *arguments, disclosed),
+            )
+            searches[index] = hear(*given) if only is None else when(only[index], hear, *given)
         return search._replace(searches=tuple(searches))
 
     def hear_source(self, search: Search, task: Task, answer: Answer | Flag) -> Search:
-        search = self._each("hear_source", search, task, answer)
+        search = self._tell_each("hear_source", search, task, answer=answer)
         if isinstance(answer, Answer):
             return search._replace(margins=search.margins.after(answer))
         turn = search.turn._replace(member=jnp.int32(LABELS))
         return search._replace(turn=turn, trusts_scores=jnp.asarray(False))
 
     def begin(self, search: Search, task: Task, answer: Answer | Flag) -> Search:
-        search = self._each("begin", search, task, answer)
+        search = self._tell_each("begin", search, task, answer=answer)
         return self._note(search, task, task.origin, answer, jnp.int32(LABELS), True)
 
     def resume(self, search: Search, task: Task, image: Image, answer: Answer | Flag) -> Search:
-        search = self._each("resume", search, task, image, answer)
+        search = self._tell_each("resume", search, task, image, answer=answer)
         distance = self.distance.between(image, task.source)
         records = search.records._replace(distance=jnp.full(2, distance))
         turn = search.turn._replace(began=task.queries)
@@ -198,54 +209,55 @@ class Portfolio(Attack[Search]):
 
     def ask(self, search: Search, task: Task) -> Image:
         query = search.best
-        for member, own, acts in zip(
-            self.members(), search.searches, self._acting(search), strict=True
-        ):
-            query = when(
-                acts, lambda _, *arguments, ask=member.ask: ask(*arguments), query, own, task
-            )
+        for index, acts in enumerate(self._acting(search)):
+            ask, own = self.members()[index].ask, search.searches[index]
+            query = when(acts, lambda _, *given, ask=ask: ask(*given), query, own, task)
         return query
 
     def independent_queries(self, search: Search, task: Task) -> Count:
-        members = zip(self.members(), search.searches, strict=True)
-        counts = [jnp.int32(member.independent_queries(own, task)) for member, own in members]
+        counts = [*map(jnp.int32, self._from_each("independent_queries", search, task))]
         count = jnp.select(self._acting(search), counts, 1)
         return jnp.minimum(count, search.turn.ends - task.queries)
 
     def skip(self, search: Search, count: Count) -> Search:
-        members = zip(self.members(), search.searches, strict=True)
-        return search._replace(searches=tuple(member.skip(own, count) for member, own in members))
+        return search._replace(searches=tuple(self._from_each("skip", search, count)))
 
     def is_candidate(self, search: Search) -> Flag:
-        members = zip(self.members(), search.searches, strict=True)
-        votes = [jnp.asarray(member.is_candidate(own)) for member, own in members]
-        return jnp.select(self._acting(search), votes, False)
+        return jnp.select(self._acting(search), self._from_each("is_candidate", search), False)
 
     def tell(self, search: Search, task: Task, query: Image, answer: Answer | Flag) -> Search:
-        turn, is_candidate = search.turn, self.is_candidate(search)
-        if isinstance(answer, Answer):
-            is_past = self.has_bisected(search.searches[LABELS])
-            search = search._replace(
-                margins=select(is_past, search.margins, search.margins.after(answer))
-            )
-        search = self._each("tell", search, task, query, answer, only=self._acting(search))
+        turn, is_candidate, acting = search.turn, self.is_candidate(search), self._acting(search)
+        search = self._with_margins(search, answer)
+        search = self._tell_each("tell", search, task, query, answer=answer, only=acting)
         moving = [turn.resumes & (turn.member == member) for member in (SCORES, LABELS)]
-        search = self._each("resume", search, task, query, answer, only=moving)
+        search = self._tell_each("resume", search, task, query, answer=answer, only=moving)
         search = self._note(search, task, query, answer, turn.member, is_candidate)
-        approach = self.approach(search.searches[SCORES])
         search = search._replace(
-            turn=turn._replace(resumes=jnp.asarray(False)),
-            approach=jnp.maximum(search.approach, approach),
+            turn=turn._replace(resumes=jnp.asarray(False), ends=self._end_of_turn(search, task)),
+            approach=jnp.maximum(search.approach, self.approach(search.searches[SCORES])),
             label_queries=search.label_queries + (turn.member == LABELS).astype(jnp.int32),
         )
-        is_due = task.queries + 1 >= turn.ends
-        # An opening that has found a success may finish its bisection.
-        is_bisecting = turn.is_opening & jnp.isfinite(search.records.distance[LABELS])
-        is_bisecting &= ~self.has_bisected(search.searches[LABELS]) & (self.opening_queries > 0)
-        longer = search.turn._replace(ends=turn.ends + self._whole_rounds(1, task))
-        search = select(is_due & is_bisecting, search._replace(turn=longer), search)
-        is_over = (is_due & ~is_bisecting) | ~self._running(search)[turn.member]
+        is_over = (task.queries + 1 >= search.turn.ends) | ~self._running(search)[turn.member]
         return select(is_over, self._next_turn(search, task), search)
+
+    def _with_margins(self, search: Search, answer: Answer | Flag) -> Search:
+        """Notes the margins that the opening sees."""
+        if not (self.opening_queries and isinstance(answer, Answer)):
+            return search
+        is_past = self.has_bisected(search.searches[LABELS])
+        return search._replace(
+            margins=select(is_past, search.margins, search.margins.after(answer))
+        )
+
+    def _end_of_turn(self, search: Search, task: Task) -> Count:
+        """An opening that has found a success is lengthened until it has finished its bisection."""
+        turn = search.turn
+        if not self.opening_queries:
+            return turn.ends
+        is_bisecting = turn.is_opening & jnp.isfinite(search.records.distance[LABELS])
+        is_bisecting &= ~self.has_bisected(search.searches[LABELS])
+        is_due = task.queries + 1 >= turn.ends
+        return turn.ends + jnp.where(is_due & is_bisecting, self._whole_rounds(1, task), 0)
 
     def _note(
         self, search: Search, task: Task, query: Image, answer: Any, member: Count, counts: Any
@@ -265,8 +277,7 @@ class Portfolio(Attack[Search]):
         return self._statuses(search) == Status.RUNNING
 
     def _statuses(self, search: Search) -> Array:
-        members = zip(self.members(), search.searches, strict=True)
-        return jnp.stack([member.status(own) for member, own in members])
+        return jnp.stack(self._from_each("status", search))
 
     def _paces(self, search: Search, task: Task) -> tuple[Array, Flag]:
         """Takes in the turn that ends now. Also says whether scores earned the next."""
