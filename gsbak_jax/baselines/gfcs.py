@@ -8,13 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from gsbak_jax.baselines.greedy import (
-    ROUNDING_ROOM,
-    Greedy,
-    Search,
-    margin_or_log_odds,
-    within_mask,
-)
+from gsbak_jax.baselines.greedy import ROUNDING_ROOM, Greedy, Search
+from gsbak_jax.climbing import margin_or_log_odds, within_mask
 from querax import L2, Answer, Goal, Surrogate, Task, select
 from querax.distances import unit
 from querax.settings import require_positive

@@ -5,27 +5,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
-from querax import Answer, Attack, Goal, Status, Task
+from gsbak_jax.climbing import score_to_beat
+from querax import Answer, Attack, Status, Task
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Scalar, Scores
+from querax.types import Count, Flag, Image, Scalar
 
 Proposer = TypeVar("Proposer")
 
 # The search has stalled after so many queries in a row that leave the objective as it was.
 _PATIENCE = 1000
-_FORGETTING = 0.2
 # Keeps an L2 distance below a radius, however its sum rounds.
 ROUNDING_ROOM = 1e-4
-
-
-def margin_or_log_odds(logits: Scores, goal: Goal) -> Scalar:
-    """Ranks images as the usual losses do: the margin, or the cross-entropy to a target."""
-    return goal.soft_margin(logits) if goal.is_targeted else goal.margin(logits)
-
-
-def within_mask(change: Image, task: Task) -> Image:
-    """Returns `change` with zeros at the pixels that may not change."""
-    return change if task.mask is None else jnp.where(task.mask[..., None], change, 0)
 
 
 class Search(NamedTuple):
@@ -71,9 +61,7 @@ class Greedy(Attack[Search], Generic[Proposer]):
         objective = self.objective(answer.logits, task.goal)
         accepted = answer.valid & (objective > search.objective)
         responded = answer.valid & (objective != search.objective)
-        kept = search.objective
-        if task.is_random:  # One lucky draw would otherwise beat every later proposal.
-            kept = jnp.where(answer.valid, kept + _FORGETTING * (objective - kept), kept)
+        kept = score_to_beat(search.objective, objective, answer, task)
         return Search(
             proposer=self._update(search.proposer, task, query, answer, accepted),
             objective=jnp.where(accepted, objective, kept),

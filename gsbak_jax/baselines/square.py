@@ -1,20 +1,15 @@
 """The L2 Square Attack, with GSBA^K's losses for the top K."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gsbak_jax.baselines.greedy import (
-    ROUNDING_ROOM,
-    Greedy,
-    Search,
-    margin_or_log_odds,
-    within_mask,
-)
+from gsbak_jax.baselines.greedy import ROUNDING_ROOM, Greedy, Search
+from gsbak_jax.climbing import margin_or_log_odds, within_mask
 from querax import Answer, Goal, Task, select
 from querax.control import repeat
 from querax.distances import length, unit
@@ -31,12 +26,53 @@ Grid = Int[Array, " size"]  # Positions along an axis, counted from a window's c
 
 
 class Squares(NamedTuple):
-    perturbation: Image  # The last accepted one, after clipping; at first the tiling.
-    steps: Count  # -1 until the tiling has been queried.
+    perturbation: Image  # The last accepted one, after clipping.
+    steps: Count  # -1 until the first perturbation has been queried.
 
 
 @dataclasses.dataclass(frozen=True)
-class Square(Greedy[Squares]):
+class SquareSearch(Greedy[Squares]):
+    """The settings, loss and schedule that the L2 and the L∞ versions share."""
+
+    radius: Real
+    first_area: Real | None = None
+    schedule_queries: Whole | None = None
+
+    survives_rounding = True
+    usual_areas: ClassVar[tuple[float, float]]  # For untargeted and for targeted goals.
+
+    def __post_init__(self) -> None:
+        require_positive("radius", self.radius)
+        if self.first_area is not None:
+            require_positive("first_area", self.first_area, maximum=1)
+        if self.schedule_queries is not None:
+            require_integer("schedule_queries", self.schedule_queries, minimum=1)
+
+    def objective(self, logits: Scores, goal: Goal) -> Scalar:
+        return margin_or_log_odds(logits, goal)
+
+    def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
+        return search  # The first perturbation is accepted whatever it scores.
+
+    def _side(self, steps: Count, task: Task) -> Count:
+        height, width, _ = task.source.shape
+        usual_area = self.usual_areas[task.goal.is_targeted]
+        first_area = usual_area if self.first_area is None else self.first_area
+        total = jnp.float32(task.budget if self.schedule_queries is None else self.schedule_queries)
+        progress = jnp.floor(1e4 * steps.astype(jnp.float32) / total)
+        halvings = jnp.sum(progress > jnp.array(_HALVINGS, jnp.float32), dtype=jnp.float32)
+        area = first_area * height * width * jnp.exp2(-halvings)
+        return jnp.round(jnp.sqrt(area)).astype(jnp.int32)
+
+    def _update(
+        self, proposer: Squares, task: Task, query: Image, answer: Answer, accepted: Flag
+    ) -> Squares:
+        perturbation = jnp.where(accepted, query - task.source, proposer.perturbation)
+        return Squares(perturbation, proposer.steps + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Square(SquareSearch):
     """Moves the perturbation's mass from one random window to another, at a fixed radius.
 
     It stops at its first success, whose distance is at most `radius`. So it answers
@@ -59,39 +95,16 @@ class Square(Greedy[Squares]):
     """
 
     radius: Real = 4.0
-    first_area: Real | None = None
-    schedule_queries: Whole | None = None
 
-    survives_rounding = True
-
-    def __post_init__(self) -> None:
-        require_positive("radius", self.radius)
-        if self.first_area is not None:
-            require_positive("first_area", self.first_area, maximum=1)
-        if self.schedule_queries is not None:
-            require_integer("schedule_queries", self.schedule_queries, minimum=1)
-
-    def objective(self, logits: Scores, goal: Goal) -> Scalar:
-        return margin_or_log_odds(logits, goal)
-
-    def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
-        return search  # The tiling is accepted whatever it scores.
+    usual_areas = (0.1, 0.02)
 
     def _first(self, task: Task) -> Squares:
         return Squares(_tiling(task.key, task.source.shape), jnp.int32(-1))
 
-    def _side(self, steps: Count, task: Task) -> Count:
-        height, width, _ = task.source.shape
-        usual_area = 0.02 if task.goal.is_targeted else 0.1
-        first_area = usual_area if self.first_area is None else self.first_area
-        total = jnp.float32(task.budget if self.schedule_queries is None else self.schedule_queries)
-        progress = jnp.floor(1e4 * steps.astype(jnp.float32) / total)
-        halvings = jnp.sum(progress > jnp.array(_HALVINGS, jnp.float32), dtype=jnp.float32)
-        side = jnp.round(jnp.sqrt(first_area * height * width * jnp.exp2(-halvings)))
-        return jnp.minimum(jnp.maximum(side, 3).astype(jnp.int32) | 1, min(height, width))
-
     def _propose(self, proposer: Squares, task: Task) -> Image:
-        moved = self._moved(proposer.perturbation, self._side(proposer.steps, task), task.key)
+        side = jnp.maximum(self._side(proposer.steps, task), 3) | 1
+        side = jnp.minimum(side, min(task.source.shape[:2]))
+        moved = self._moved(proposer.perturbation, side, task.key)
         direction = select(proposer.steps < 0, proposer.perturbation, moved)
         change = self.radius * (1 - ROUNDING_ROOM) * unit(within_mask(direction, task))
         return self._rounded(change, task.source) if task.quantize else task.source + change
@@ -117,14 +130,9 @@ class Square(Greedy[Squares]):
             corner = (draw * (size - side + 1).astype(jnp.float32)).astype(jnp.int32)
             return jnp.arange(size, dtype=jnp.int32) - corner
 
-        def window(rows: Grid, columns: Grid) -> Mask:
-            return ((rows >= 0) & (rows < side))[:, None] & ((columns >= 0) & (columns < side))[
-                None
-            ]
-
         rows, columns = place(height, draws[0]), place(width, draws[1])
-        gaining = window(rows, columns)[..., None]
-        both = gaining | window(place(height, draws[2]), place(width, draws[3]))[..., None]
+        gaining = covered(rows, columns, side)[..., None]
+        both = gaining | covered(place(height, draws[2]), place(width, draws[3]), side)[..., None]
         pattern = select(
             draws[4] < 0.5, _pattern(rows, columns, side), _pattern(columns, rows, side).T
         )
@@ -138,11 +146,10 @@ class Square(Greedy[Squares]):
         fresh *= jnp.sqrt(mass / (_energies(fresh) + 1e-20))
         return jnp.where(both, fresh, perturbation)
 
-    def _update(
-        self, proposer: Squares, task: Task, query: Image, answer: Answer, accepted: Flag
-    ) -> Squares:
-        perturbation = jnp.where(accepted, query - task.source, proposer.perturbation)
-        return Squares(perturbation, proposer.steps + 1)
+
+def covered(rows: Grid, columns: Grid, side: Count) -> Mask:
+    """Marks the window whose corner is (0, 0)."""
+    return ((rows >= 0) & (rows < side))[:, None] & ((columns >= 0) & (columns < side))[None]
 
 
 def _energies(image: Image) -> Float[Array, "1 1 channels"]:
