@@ -15,8 +15,8 @@ from benchmarks import ratios
 from benchmarks.originals import DEVICE, Original, to_tensor
 from benchmarks.tables import Row
 from benchmarks.workload import Workload, timed
-from gsbak_jax import GSBAK, AdaptiveGSBAK
-from gsbak_jax.baselines import CGBA, SimBA, Square
+from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoLinf
+from gsbak_jax.baselines import CGBA, SimBA, Square, SquareLinf
 from sparseevo_jax import AdaptiveSparseEvo
 from sparseevo_jax.baselines import L0HSJA, Pointwise
 
@@ -31,6 +31,7 @@ _OURS: dict[str, tuple[Any, Any]] = {
     "Pointwise": (Pointwise(1, True), AdaptiveSparseEvo()),
     "HopSkipJump": (HopSkipJump(keep="all"), CGBA(reduction_factor=1)),
     "Square": (Square(radius=0.6), AdaptiveGSBAK()),
+    "SquareLinf": (SquareLinf(radius=4 / 255), AutoLinf()),
     "SimBA": (SimBA(step_size=0.05, first_band=16), AdaptiveGSBAK()),
 }
 
@@ -43,6 +44,8 @@ def _attack(peer: str, network: Any, load: Workload, rows: Any, budget: int, rac
         return _with_foolbox(peer, network, load, rows, racing)
     kind: Any = evasion.SquareAttack
     settings = {"norm": 2, "eps": 1.5 if racing else 0.6, "p_init": 0.1}
+    if peer == "SquareLinf":
+        settings = {"norm": "inf", "eps": 4 / 255, "p_init": 0.05}
     if peer == "SimBA":
         kind, settings = evasion.SimBA, {"epsilon": 0.05, "freq_dim": 16}
         network = torch.nn.Sequential(network, torch.nn.Softmax(1))
@@ -67,7 +70,9 @@ def _with_foolbox(peer: str, network: Any, load: Workload, rows: Any, racing: bo
 
 def _distance(peer: str, image: torch.Tensor, source: np.ndarray) -> float:
     change = image.permute(1, 2, 0).cpu().numpy() - source
-    return float(change.any(axis=-1).sum() if peer == "Pointwise" else np.linalg.norm(change))
+    if peer == "Pointwise":
+        return float(change.any(axis=-1).sum())
+    return float(np.linalg.norm(change.ravel(), np.inf if peer == "SquareLinf" else 2))
 
 
 class _Referee(torch.nn.Module):

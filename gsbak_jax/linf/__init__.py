@@ -1,0 +1,1 @@
+"""The parts of `AutoLinf`. docs/linf.md has the method."""
