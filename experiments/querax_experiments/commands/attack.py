@@ -104,8 +104,6 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     has_verdict = [shortfalls.evaluated(rows).any() for _, rows in stored]
     if any(has_verdict):
         print(remarks.summary_with_remarks(outcomes.read_runs([folder])))
-    for job in (job for job in plan.jobs if job.confirming_queries):
-        print(f"{job.name}: {job.confirming_queries:,} more queries confirmed in full precision.")
     print(
         f"\nStored in {folder.path}. For curves and a gallery: querax report {folder.path}",
         flush=True,

@@ -47,7 +47,8 @@ def checkpointing(seconds: float, rescue: Callable[[], bool] = lambda: False) ->
             return
         doing = "saved, and waiting for the model" if is_saved else "stopping at a checkpoint"
         # The signal may have interrupted a write to `sys.stderr`, which cannot be entered twice.
-        os.write(2, f"\nquerax: {doing}; Ctrl-C again quits at once\n".encode())
+        with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that reads it.
+            os.write(2, f"\nquerax: {doing}; Ctrl-C again quits at once\n".encode())
 
     previous = {n: signal.signal(n, request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
