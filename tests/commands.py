@@ -83,6 +83,11 @@ def attack(images, out, *flags):
     return cli.main(attack_command(images, out, *flags))
 
 
+def surrogate_for(attack_name):
+    """Returns the flag for the one attack that cannot run without a surrogate."""
+    return ["--surrogate=toys:jax_model"] * (attack_name == "gfcs")
+
+
 def verify(run, *flags):
     """Names the run's own model, which the command itself would not import."""
     model = json.loads(Path(run, "run.json").read_text())["settings"]["model"]

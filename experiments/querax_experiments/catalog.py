@@ -7,8 +7,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2
-from gsbak_jax.baselines import CGBA, FMN, PPBA, SimBA, Square
+from gsbak_jax import GSBAK, AdaptiveGSBAK, AutoL2, AutoLinf
+from gsbak_jax.baselines import CGBA, FMN, GFCS, PPBA, RayS, SimBA, Square, SquareLinf
 from querax import Attack, Surrogate
 from querax_experiments import user_code
 from querax_experiments.data.text import read_number
@@ -18,6 +18,7 @@ from sparseevo_jax.baselines import L0HSJA, PGD0, BruSLeAttack, Pointwise
 ATTACKS: dict[str, Any] = {
     "auto_l2": AutoL2,
     "auto_l0": AutoL0,
+    "auto_linf": AutoLinf,
     "adaptive_gsbak": AdaptiveGSBAK,
     "adaptive_sparseevo": AdaptiveSparseEvo,
     "gsbak": GSBAK,
@@ -26,7 +27,10 @@ ATTACKS: dict[str, Any] = {
     "simba": SimBA,
     "ppba": PPBA,
     "cgba": CGBA,
+    "square_linf": SquareLinf,
+    "rays": RayS,
     "fmn": FMN,
+    "gfcs": GFCS,
     "brusle": BruSLeAttack,
     "pointwise": Pointwise,
     "pgd0": PGD0,

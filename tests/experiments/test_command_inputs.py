@@ -304,11 +304,12 @@ def test_the_models_own_top_k_can_be_the_source_set(images, tmp_path):
 )
 def test_attacks_and_ablations_run_by_name(images, tmp_path, names):
     run = tmp_path / "run"
-    assert attack(images, run, f"--attack={names}", "--goal=targeted", "--budget=1500") == 0
+    flags = f"--attack={names}", "--goal=targeted", "--budget=1500"
+    assert attack(images, run, *flags, *commands.surrogate_for(names)) == 0
     rows = read_run(run)
     assert len(rows) == 4 * len(names.split(","))
     assert set(rows.job[rows.found == "True"]) == set(rows.job)
-    needs_start = rows.job.str.match(r".*(auto|sparseevo|cgba|pointwise|hsja|random)")
+    needs_start = rows.job.str.match(r".*(auto|sparseevo|cgba|rays|pointwise|hsja|random)")
     assert ((rows.start != "") == needs_start).all()
     assert commands.verify(run) == cli.main(["report", str(run)]) == 0
 

@@ -106,7 +106,7 @@ def test_a_fast_run_stores_and_prints_its_confirming_queries(tmp_path, capsys):
     (job,) = json.loads((run / "run.json").read_text())["jobs"]
     assert job["confirming_queries"] == confirming.sum()
     printed = " ".join(capsys.readouterr().out.split())
-    assert f"{confirming.sum():,} queries in all to confirm" in printed
+    assert f"full precision took {confirming.sum():,} queries" in printed
     assert commands.attack(images, run, "--model=toys:jax_model") == commands.verify(run) == 0
     assert commands.attack(images, run, "--model=toys:jax_model", "--precision=auto") == 1
     assert "--precision was fast" in capsys.readouterr().err

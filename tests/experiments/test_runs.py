@@ -89,9 +89,11 @@ def test_a_stopped_run_resumes_inside_its_batch(images, whole, tmp_path, stop, c
 
 
 def test_a_failing_host_call_loses_no_query(images, tmp_path, attack_name, monkeypatch, capsys):
-    # With their default bounds these two fool the toy at once, before the failing call.
-    text = attack_name + {"square": ":radius=0.1", "brusle": ":pixels=1"}.get(attack_name, "")
-    flags = MODEL, f"--attack={text}", "--limit=4"
+    # With their default bounds these fool the toy at once, before the failing call.
+    bounds = {"square": "radius=0.1", "square_linf": "radius=0.005", "gfcs": "radius=0.01"}
+    bound = (bounds | {"brusle": "pixels=1"}).get(attack_name)
+    text = f"{attack_name}:{bound}" if bound else attack_name
+    flags = MODEL, f"--attack={text}", "--limit=4", *commands.surrogate_for(attack_name)
     with rows_sent() as expected:
         assert attack(images, tmp_path / "whole", *flags) == 0
     with rows_sent() as rows:
