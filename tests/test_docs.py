@@ -1,11 +1,15 @@
 """Runs the examples in the manual."""
 
+import base64
+import email.utils
 import http.server
+import io
 import json
 import re
 import shlex
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +18,8 @@ from matplotlib import cbook
 from PIL import Image
 
 import commands
-import querax_models
+import graphs
+import servers
 import toys
 from querax_experiments import cli
 
@@ -63,7 +68,6 @@ def assert_fooled(run):
 @pytest.mark.parametrize(
     "page",
     [
-        "own-model.md",
         "step-functions.md",
         "new-attack.md",
         pytest.param("defended.md", marks=pytest.mark.slow),
@@ -72,6 +76,14 @@ def assert_fooled(run):
 @pytest.mark.filterwarnings("ignore:the model is random")
 def test_the_examples_run(page):
     assert not any(follow(page))
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["A JAX model", "On the command line", pytest.param("A model by name", marks=pytest.mark.slow)],
+)
+def test_the_examples_of_own_models_run(heading):
+    assert not any(follow("own-model.md", heading, budget=20 if "name" in heading else 400))
 
 
 def test_a_run_is_read_with_pandas_and_numpy(capsys):
@@ -90,43 +102,49 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_http_recipe_resumes_after_an_outage(monkeypatch, capsys):
-    requests = []
+class Service(http.server.BaseHTTPRequestHandler):
+    """A classifier of PNG files. It gives the server's `refusals`, by the request's number."""
 
-    class Service(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            images = np.array(
-                json.loads(self.rfile.read(int(self.headers["Content-Length"])))["images"]
-            )
-            requests.append(len(images))
-            if len(requests) == 40:
-                self.send_error(503)
-                return
-            scores = toys.softmax((images.reshape(len(images), -1) / 255 - 0.5) @ WEIGHTS)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"probabilities": scores.tolist()}).encode())
+    def do_POST(self):
+        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        with server.arrival:
+            status, retry_after = server.refusals.get(server.requests, (200, None))
+            server.requests += 1
+            # Until two requests have overlapped, each lingers to let another arrive.
+            server.overlapped |= server.lingering
+            server.lingering = True
+            server.arrival.notify_all()
+            server.arrival.wait_for(lambda: server.overlapped, timeout=0.02)
+            server.lingering = False
+        files = (io.BytesIO(base64.b64decode(text)) for text in json.loads(body)["images"])
+        images = np.stack([Image.open(file, formats=["PNG"]) for file in files])
+        scores = toys.softmax((images.reshape(len(images), -1) / 255 - 0.5) @ WEIGHTS)
+        self.send_response(status)
+        if retry_after:
+            self.send_header("Retry-After", retry_after)
+        self.end_headers()
+        self.wfile.write(json.dumps({"probabilities": scores.tolist()}).encode())
 
-        def log_message(self, *_):
-            pass
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Service) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("MODEL_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        try:
-            assert follow("host-models.md", "A service") == [1]
-            assert "503" in capsys.readouterr().err
-            assert follow("host-models.md", "A service") == [0]
-            assert_fooled("runs/http")
-        finally:
-            server.shutdown()
+def test_the_http_recipe_waits_when_refused_and_resumes_after_an_outage(monkeypatch, capsys):
+    waits, in_an_hour = [], email.utils.formatdate(time.time() + 3600, usegmt=True)
+    monkeypatch.setattr(time, "sleep", waits.append)
+    with servers.serving(Service, monkeypatch) as server:
+        monkeypatch.setenv("MODEL_URL", server.url)
+        server.arrival, server.requests = threading.Condition(), 0
+        server.lingering = server.overlapped = False
+        server.refusals = {0: (429, "7"), 1: (503, in_an_hour), 2: (503, None), 60: (500, None)}
+        assert follow("host-models.md", "A service") == [1]
+        assert "500" in capsys.readouterr().err
+        assert waits == [7, pytest.approx(3600, rel=0.5), 4]
+        assert follow("host-models.md", "A service") == [0]
+        assert_fooled("runs/http")
+    assert server.overlapped
     assert list(Path("runs/http").glob("*/*/*.png"))
 
 
 @pytest.mark.slow
 def test_the_pytorch_recipe_agrees_with_our_port():
-    Path("classes.txt").write_text("\n".join(querax_models.card("resnet18").class_names))
     assert follow("host-models.md", "PyTorch", budget=300) == [0]
     assert_fooled("runs/torch")
     assert cli.main(["verify", "runs/torch", "--model=resnet18"]) == 0
@@ -134,17 +152,7 @@ def test_the_pytorch_recipe_agrees_with_our_port():
 
 @pytest.mark.slow
 def test_the_onnx_recipe():
-    import onnx
-    import onnx.parser
-
-    model = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 17]>
-        linear (float[B, 3, 32, 32] images) => (float[B, 2] logits) {
-            flat = Flatten(images)
-            logits = MatMul(flat, weights)
-        }""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "weights"))
-    onnx.save(model, "model.onnx")
+    graphs.write_linear("model.onnx", WEIGHTS, side=32)
     assert follow("host-models.md", "ONNX Runtime") == [0]
     assert_fooled("runs/onnx")
 

@@ -1,15 +1,24 @@
-"""The installed package works away from the checkout."""
+"""The installed package works away from the checkout, with the newest and the oldest libraries."""
 
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+import commands
+import graphs
+import toys
+
 ROOT = Path(__file__).parents[1]
+UV = shutil.which("uv", path=sysconfig.get_path("scripts"))
+
+pytestmark = pytest.mark.slow
 
 
 def run(*command, cwd):
@@ -19,27 +28,63 @@ def run(*command, cwd):
     return done
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("version", ["3.11", "3.12"])
-def test_the_demo_runs_from_an_installed_package(version, source, tmp_path):
-    """Installs the last commit. uv finds each Python on the PATH, or downloads it."""
-    uv = shutil.which("uv", path=sysconfig.get_path("scripts"))
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("git", "clone", ROOT, "clone", cwd=tmp_path)
-        run(uv, "build", "clone", "--out-dir=dist", cwd=tmp_path)
-        shutil.rmtree(tmp_path / "clone")
-        (package,) = tmp_path.glob("dist/*.whl")
-    run(uv, "venv", f"--python={version}", "env", cwd=tmp_path)
-    run(uv, "pip", "install", "--python=env", package, cwd=tmp_path)
-    installed = {path.name for path in tmp_path.glob("env/lib/*/site-packages/*")}
+def install(folder, python, *arguments):
+    """Makes the environment `env`. uv finds each Python on the PATH, or downloads it."""
+    run(UV, "venv", f"--python={python}", "env", cwd=folder)
+    run(UV, "pip", "install", "--python=env", *arguments, cwd=folder)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    installed = {path.name for path in packages.iterdir()}
     assert not installed & {"models", "experiments", "tests", "benchmarks", "torch"}
-    assert list(tmp_path.glob("env/lib/*/site-packages/querax_experiments/report/page.html"))
-    assert "sparseevo_table5" in run(tmp_path / "env/bin/querax", "experiment", cwd=tmp_path).stdout
+    assert (packages / "querax_experiments/report/page.html").exists()
+    return installed
 
-    demo = run(tmp_path / "env/bin/querax", "demo", cwd=tmp_path)
+
+def querax(folder, *arguments):
+    return run(folder / "env/bin/querax", *arguments, cwd=folder)
+
+
+def assert_the_demo_runs(folder):
+    assert "sparseevo_table5" in querax(folder, "experiment").stdout
+    demo = querax(folder, "demo", "--budget=100")
     assert "L2 distance" in demo.stdout
     assert "changed" in demo.stdout
-    assert "Deprecat" not in demo.stderr
-    assert Image.open(tmp_path / "querax-demo.png").width > 1000
+    assert Image.open(folder / "querax-demo.png").width > 1000
+    return demo
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """The last commit, with its wheel in `dist`."""
+    folder = tmp_path_factory.mktemp("clone")
+    run("git", "clone", ROOT, ".", cwd=folder)
+    run(UV, "build", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize(("python", "source"), [("3.11", "git"), ("3.12", "wheel")])
+def test_the_newest_libraries(python, source, clone, tmp_path):
+    (wheel,) = clone.glob("dist/*.whl")
+    install(tmp_path, python, wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
+    assert "Deprecat" not in assert_the_demo_runs(tmp_path).stderr
+
+
+def test_the_oldest_libraries_that_we_declare(clone, tmp_path):
+    # Only with the project's file do our dependencies count as direct ones.
+    options = ["--resolution=lowest-direct", "-r", clone / "pyproject.toml", "--extra=onnx"]
+    installed = install(tmp_path, "3.11", *options, *clone.glob("dist/*.whl"))
+    project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
+    for requirement in project["dependencies"] + project["optional-dependencies"]["onnx"]:
+        name, floor = re.match(r"(.+)>=([\d.]+)", requirement).groups()
+        record = rf"{name.replace('-', '_')}-{floor}(\.0)*\.dist-info"
+        assert any(re.fullmatch(record, entry, re.IGNORECASE) for entry in installed), requirement
+    assert_the_demo_runs(tmp_path)
+
+    # These commands use the libraries that the demo does not.
+    for name, image in zip(("cat", "dog"), toys.pictures(2), strict=True):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        Image.fromarray((image * 255).astype("uint8")).save(tmp_path / "images" / name / "a.png")
+    graphs.write_linear(tmp_path / "model.onnx", toys.weights(), side=8)
+    querax(tmp_path, *commands.attack_command("images", "run", "--model=model.onnx"))
+    querax(tmp_path, "report", "run")
+    flags = "--model=cifar10_resnet20", "--epochs=1", "--batch_size=2"
+    querax(tmp_path, "train", *flags, "--images=images", "--out=trained.safetensors")

@@ -3,22 +3,22 @@
 import numpy as np
 import pytest
 
+import graphs
 import toys
 from querax_models import pretrained
 
 pytestmark = pytest.mark.slow
 IMAGES = toys.pictures(5)
-FLATTENING = "flat = Flatten(images) \n scores = Cast<to=1>(flat) \n label = ArgMax<axis=1>(scores)"
 
 
-def write_graph(folder, inputs, body=FLATTENING):
+def write_graph(folder, inputs):
     """The graph's scores are its input, so that they show what it was given."""
-    import onnx
-
-    text = f"""<ir_version: 8, opset_import: ["": 17]>
-        model ({inputs}) => (int64[?, 1] label, float[?, ?] scores) {{ {body} }}"""
-    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
-    return folder / "model.onnx"
+    text = f"""model ({inputs}) => (int64[?, 1] label, float[?, ?] scores) {{
+        flat = Flatten(images)
+        scores = Cast<to=1>(flat)
+        label = ArgMax<axis=1>(scores)
+    }}"""
+    return graphs.write(folder / "model.onnx", text)
 
 
 @pytest.mark.parametrize(
