@@ -8,7 +8,7 @@ from querax_models.description import Preprocessing, Pretrained
 from querax_models.extras import import_extra
 from querax_models.hub import Repository
 from querax_models.layers import IMAGENET, SYMMETRIC, Statistics
-from querax_models.registry import card, port
+from querax_models.registry import port
 from querax_models.torch_modules import loading, on_best_device
 
 # The built-in models, by timm's name for the network and the normalisation.
@@ -41,31 +41,40 @@ def find_port(repository: Repository) -> str | None:
     name = _PORTS.get((settings["architecture"], _statistics(settings)))
     if name is None or settings.get("model_args"):
         return None
-    side = card(name).image_size
-    pooling = "token" if "patch16" in settings["architecture"] else "avg"
-    found = (*settings["input_size"], settings["num_classes"], settings.get("global_pool", pooling))
-    return name if found == (3, side, side, 1000, pooling) else None
+    is_vit = "patch16" in settings["architecture"]
+    channels, *size = settings["input_size"]
+    pooling = "token" if is_vit else "avg"
+    same = (
+        (channels, settings["num_classes"]) == (3, 1000)
+        and settings.get("global_pool", pooling) == pooling
+        and (size == [224, 224] or not (is_vit or name == "vgg16"))  # The others take any size.
+    )
+    return name if same else None
 
 
 def load(repository: Repository) -> Pretrained:
     settings, files = _settings(repository.config), repository.weights()
     if not settings["num_classes"]:
         raise ValueError(f"{repository.name} is not a classifier: it has no classes")
-    if name := find_port(repository):
+    name = find_port(repository)
+    if name:
         model = port(name, files)
     else:
         timm = import_extra("timm", extra="torch", needed_by=repository.name)
         with loading(repository):
             module = timm.create_model(f"local-dir:{files[0].parent}", pretrained=True)
+        # The network's own arguments may change the input's size and channels.
         settings |= timm.data.resolve_model_data_config(module)
         model = on_best_device(module, *_statistics(settings), channels_last=True)
     channels, height, width = settings["input_size"]
+    shape = (height, width, channels)
+    if name:
+        model.input_shape = shape
     preprocessing = Preprocessing(
         "crop" if settings["crop_mode"] == "center" else "squash",
         settings["crop_pct"],
         settings["interpolation"],
     )
-    shape = (height, width, channels)
     return Pretrained(model, repository.name, shape, preprocessing, *_classes(settings), files)
 
 

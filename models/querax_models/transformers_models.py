@@ -12,12 +12,17 @@ from querax_models.classes import Names, names_and_ids
 from querax_models.description import Preprocessing, Pretrained
 from querax_models.extras import import_extra
 from querax_models.hub import Repository
-from querax_models.registry import card, port
+from querax_models.layers import IMAGENET, SYMMETRIC
+from querax_models.registry import port
 from querax_models.torch_modules import loading, on_best_device
 
 _PROCESSOR = "preprocessor_config.json"
-# The built-in models, by the width, the heads and the perceptron's width of a ViT.
-_PORTS = {(768, 12, 3072): "vit_b16", (192, 3, 768): "vit_tiny"}
+# The built-in models, by a ViT's width, heads and perceptron's width, and its normalisation.
+_PORTS = {
+    (768, 12, 3072, SYMMETRIC): "vit_b16",
+    (192, 3, 768, SYMMETRIC): "vit_tiny",
+    (384, 6, 1536, IMAGENET): "deit_small",
+}
 # What those ports compute. These are also the defaults of Transformers' ViT.
 _VIT = {
     "num_hidden_layers": 12,
@@ -35,8 +40,6 @@ _VIT_PROCESSOR = {
     "do_rescale": True,
     "rescale_factor": 1 / 255,
     "do_normalize": True,
-    "image_mean": [0.5, 0.5, 0.5],
-    "image_std": [0.5, 0.5, 0.5],
 }
 
 
@@ -53,10 +56,10 @@ def find_port(repository: Repository) -> str | None:
         and _agrees(processor, _VIT_PROCESSOR)
         and _agrees(config, _VIT)
     )
-    widths: Any = tuple(
-        map(config.get, ("hidden_size", "num_attention_heads", "intermediate_size"))
-    )
-    return _PORTS.get(widths) if same else None
+    widths = map(config.get, ("hidden_size", "num_attention_heads", "intermediate_size"))
+    statistics = (np.ravel(processor.get(key, [0.5] * 3)) for key in ("image_mean", "image_std"))
+    network: Any = (*widths, tuple(map(tuple, statistics)))
+    return _PORTS.get(network) if same else None
 
 
 def _agrees(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
@@ -69,10 +72,8 @@ def load(repository: Repository) -> Pretrained:
     config = repository.config
     files, classes = repository.weights(), _classes(config)
     if name := find_port(repository):
-        shape = (card(name).image_size, card(name).image_size, 3)
-        return Pretrained(
-            port(name, files), repository.name, shape, Preprocessing(), *classes, files
-        )
+        model = port(name, files)
+        return Pretrained(model, repository.name, (224, 224, 3), Preprocessing(), *classes, files)
     transformers = import_extra("transformers", extra="torch", needed_by=repository.name)
     import_extra("torchvision", extra="torch", needed_by=repository.name)
     if "quantization_config" in config:

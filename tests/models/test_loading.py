@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 
@@ -41,10 +42,10 @@ def timm_config(architecture, /, **settings):
 @pytest.mark.parametrize(
     ("config", "processor", "is_port"),
     [
-        (timm_config("resnet18", crop_pct=0.95), None, True),
+        (timm_config("resnet18", input_size=[3, 160, 160]), None, True),
         (timm_config("resnetblur18"), None, False),
         (timm_config("resnet18", **HALVES), None, False),
-        (timm_config("resnet18", input_size=[3, 160, 160]), None, False),
+        (timm_config("deit_small_patch16_224", input_size=[3, 160, 160]), None, False),
         (timm_config("resnet18") | {"num_classes": 10}, None, False),
         (timm_config("resnet18") | {"global_pool": "max"}, None, False),
         (timm_config("resnet18") | {"model_args": {"act_layer": "silu"}}, None, False),
@@ -155,6 +156,14 @@ def test_a_timm_folder_brings_its_own_size_normalisation_and_classes(tmp_path):
     assert (found.input_shape, found.class_names) == ((32, 32, 3), ("ant", "bee", "cat"))
     assert found.weights_files == (tmp_path / "pytorch_model.bin",)
     assert_same_logits(found, timm_logits(module))
+
+
+@pytest.mark.slow
+def test_a_port_takes_the_size_in_its_configuration(tmp_path):
+    write_folder(tmp_path, timm_config("resnet18", input_size=[3, 160, 160]))
+    shutil.copy(querax_models.weights_file("resnet18"), tmp_path)
+    found = pretrained("resnet18", tmp_path)
+    assert found.input_shape == found.model.input_shape == (160, 160, 3)
 
 
 @pytest.mark.slow
