@@ -1,6 +1,6 @@
 """Reads a model's output for one query."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +91,7 @@ def judge(
     if goal.k >= len(output):
         raise ValueError(f"K = {goal.k} is too large for a model with {len(output)} classes")
     scores = output.astype(jnp.float32)
-    valid = jnp.all(scores < jnp.inf) & jnp.any(scores > _nothing(outputs))
+    valid = is_valid(scores, outputs)
     scores = jnp.where(valid, scores, 0)
     logits, visible = scale * to_logits(scores, outputs), _visible(scores, outputs) & valid
     probabilities = jax.nn.softmax(logits) if outputs == "logits" else scores
@@ -101,6 +101,13 @@ def judge(
     clearance = jnp.maximum(scale * clearance, _CLEARANCE) + rounding
     answer = Answer(margin > 0, logits, probabilities, margin, clearance, valid, visible)
     return Verdict(margin > 0, margin > clearance, valid, goal.is_possible(len(output)), answer)
+
+
+def is_valid(rows: Any, outputs: Outputs) -> Any:
+    """Says for each row of a NumPy or JAX array whether it is a usable answer."""
+    if outputs == "labels":
+        return (rows >= 0).all(axis=-1)
+    return (rows < jnp.inf).all(axis=-1) & (rows > _nothing(outputs)).any(axis=-1)
 
 
 def usual_scale(output: Array, outputs: Outputs) -> Scalar:
@@ -148,6 +155,6 @@ def _judge_labels(output: Array, goal: Goal) -> Verdict:
     if output.size < goal.k:
         raise ValueError(f"K = {goal.k} needs the top {goal.k} labels, but the model gives fewer")
     top_labels = jnp.atleast_1d(output)[: goal.k].astype(jnp.int32)
-    valid = jnp.all(top_labels >= 0)
+    valid = is_valid(top_labels, "labels")
     adversarial = valid & goal.is_met_by(top_labels)
     return Verdict(adversarial, adversarial, valid, goal.is_possible(None), None)

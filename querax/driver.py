@@ -306,7 +306,7 @@ def _advance(
 def _tell_if(is_heard: Flag, attack: Attack, search: Any, task: Task, *heard: Any) -> Any:
     """Is `attack.tell`, with its changes undone unless the answer `is_heard`."""
     told = attack.tell(search, task.replace(is_heard=is_heard), *heard)
-    # This call is only traced. What it leaves untouched is guarded by `task.if_heard` already.
+    # XLA drops this call. What it leaves untouched is guarded by `task.if_heard` already.
     unheard = attack.tell(search, task.replace(is_heard=False), *heard)
 
     def undone(old: Any, new: Any, if_unheard: Any) -> Any:

@@ -9,7 +9,7 @@ from querax.levels import round_batch
 from querax.types import Batch
 
 _BISECTIONS = 22
-# Points on both sides of the boundary, as shares of the line on which it was found.
+# Points on both sides of the boundary, farthest first, as shares of the line that crosses it.
 _OFFSETS = np.outer(4.0 ** -np.arange(2, 11), [-1, 1]).ravel()
 # Closer than this, even an ordinary GPU may answer equal calls differently.
 _SMALLEST_RANDOM_OFFSET = 4.0**-8
@@ -53,8 +53,8 @@ def examine_boundary(
         return Boundary(is_random=True)
     # The line may cross other boundaries, but those do so at every batch size.
     passes = np.stack([equal[0], has_crossed(share + _OFFSETS, 2)])
-    suspects = np.flatnonzero(np.any(passes != (_OFFSETS > 0), axis=0))[:1]
-    if len(suspects) and np.all(passes[:, suspects] == has_crossed(share + _OFFSETS[suspects], 1)):
-        return Boundary()
-    farthest = np.abs(_OFFSETS[suspects]).max(initial=0)
-    return Boundary(blur=float(_SAFETY_FACTOR * farthest * np.linalg.norm(change)))
+    for suspect in np.flatnonzero(np.any(passes != (_OFFSETS > 0), axis=0)):
+        if np.any(passes[:, suspect] != has_crossed(share + _OFFSETS[[suspect]], 1)):
+            farthest = abs(_OFFSETS[suspect]) * np.linalg.norm(change)
+            return Boundary(blur=float(_SAFETY_FACTOR * farthest))
+    return Boundary()

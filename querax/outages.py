@@ -5,6 +5,7 @@ import threading
 import numpy as np
 from jaxtyping import Bool
 
+from querax.answers import is_valid
 from querax.levels import LEVELS
 from querax.models import HostModel
 from querax.types import AnyImages
@@ -29,21 +30,24 @@ class Watch:
 
     def __call__(self, images: AnyImages) -> np.ndarray:
         output = self._ask(images)
-        if self._may_ask_again and (unusable := ~self.usable(output)).any():
-            output[unusable] = self._ask(images[unusable])
-        informative = self._informative(output)
+        usable = self.usable(output)
+        if self._may_ask_again and not usable.all():
+            output[~usable] = self._ask(images[~usable])
+            usable = self.usable(output)
+        informative = usable & self._varies(output)
         if self._answered is None and informative.any():
             self._answered = images[np.flatnonzero(informative)[:1]]
         # A model that has only ever given all classes one score may simply be constant.
-        suspect = informative if self._answered is not None else self.usable(output)
-        if self._may_ask_again and not suspect.all():
+        is_sound = informative if self._answered is not None else usable
+        if self._may_ask_again and not is_sound.all():
             self._require_working(images)
         self._count(-len(images))
         return output
 
     def _require_working(self, images: AnyImages) -> None:
         if self._answered is not None:
-            works = self._informative(self._ask(self._answered))
+            output = self._ask(self._answered)
+            works = self.usable(output) & self._varies(output)
         else:
             noise = np.random.default_rng(0).integers(256, size=(1, *images.shape[1:]))
             works = self.usable(self._ask(LEVELS[noise]))
@@ -66,13 +70,9 @@ class Watch:
 
     def usable(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
         """Marks the rows that the driver would find valid."""
-        rows = output.reshape(len(output), -1)
-        if self._model.outputs == "labels":
-            return np.all(rows >= 0, axis=1)
-        nothing = 0 if self._model.outputs == "probabilities" else -np.inf
-        return np.all(rows < np.inf, axis=1) & np.any(rows > nothing, axis=1)
+        return is_valid(output.reshape(len(output), -1), self._model.outputs)
 
-    def _informative(self, output: np.ndarray) -> Bool[np.ndarray, " b"]:
+    def _varies(self, output: np.ndarray) -> Bool[np.ndarray, " b"] | bool:
+        """Marks the rows that do not give all classes one score."""
         rows = output.reshape(len(output), -1)
-        varies = self._model.outputs == "labels" or np.any(rows != rows[:, :1], axis=1)
-        return self.usable(output) & varies
+        return self._model.outputs == "labels" or np.any(rows != rows[:, :1], axis=1)

@@ -10,6 +10,7 @@ import toys
 from gsbak_jax import GSBAK, AutoL2
 from gsbak_jax.baselines import CGBA
 from querax import Status
+from querax.label_checks import examine_boundary
 
 
 def labels_of(scores):
@@ -75,6 +76,15 @@ def test_successes_hold_where_labels_depend_on_the_batch_size(attack):
         calls = np.split(result.adversarial, 16 // size)
         labels = np.concatenate([scores(call).argmax(axis=1) for call in calls])
         assert np.all(labels != toys.ranking(images)[:, 0])
+
+
+def test_blur_is_found_although_the_line_crosses_another_boundary():
+    def top_labels(points, rows):
+        shares = points[:, 0, 0, 0]
+        return (shares > 0.5 + 1e-3 * (rows - 1)) | (np.abs(shares - 0.44) < 0.01)
+
+    images = np.float32([0, 1]).reshape(2, 1, 1, 1)
+    assert examine_boundary(top_labels, images, np.array([False, True]), exact=True).blur > 2e-3
 
 
 def test_no_call_is_larger_than_the_batch_size():
