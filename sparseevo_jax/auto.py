@@ -1,11 +1,13 @@
 """The L0 attack to use when nothing is known about the model."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 
 from querax import Attack
 from querax.portfolio import Portfolio
+from querax.surrogates import as_surrogates
 from querax.types import Scalar
 from sparseevo_jax.adaptive import AdaptiveSparseEvo
 from sparseevo_jax.swapping import PixelSwap, Search
@@ -20,11 +22,17 @@ class AutoL0(Portfolio):
     to a target, so give a targeted goal `starts` unless the scores can be trusted.
     docs/sparse-from-scores.md has the method.
 
+    Attributes:
+        surrogate: A JAX model or a tuple of them, whose gradients guide both searches. Calling
+            one is no query. docs/sparse-surrogates.md has the method.
+
     Example:
         >>> to_rival = querax.targeted(jnp.argsort(model(images))[:, -2])
         >>> querax.run(AutoL0(), model, images, to_rival, key=key, budget=100).found.tolist()
         [True, True]
     """
+
+    surrogate: Any = None
 
     norm = "l0"
     shortest_turns = (36, 36)
@@ -32,8 +40,11 @@ class AutoL0(Portfolio):
     first_pace = 0.07
     forgiveness = (0.12, 0.01)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "surrogate", as_surrogates(self.surrogate))
+
     def members(self) -> tuple[Attack, Attack]:
-        return PixelSwap(), AdaptiveSparseEvo()
+        return PixelSwap(self.surrogate), AdaptiveSparseEvo(surrogate=self.surrogate)
 
     def approach(self, search: Search) -> Scalar:
         climbed = 1 - search.objective / jnp.minimum(search.source_objective, -1e-6)

@@ -12,8 +12,8 @@ from querax.distances import length
 from querax.pixels import changed_pixels, pixel_count
 from querax.settings import require_between, require_choice, require_integer, require_positive
 from querax.status import first_status
-from querax.types import Count, Flag, Image, Key, Mask, Real
-from sparseevo_jax import masks, starts
+from querax.types import Count, Flag, Image, Mask, Real
+from sparseevo_jax import draws, masks, starts
 
 
 class Population(NamedTuple):
@@ -115,7 +115,7 @@ class SparseEvo(Attack[Search]):
 
     def ask(self, search: Search, task: Task) -> Image:
         population = search.population
-        recombination_key, mutation_key = jax.random.split(task.key)
+        recombination_key, mutation_key = draws.split(task.key)
         base, initialising = population.best, population.filled < self.population_size
         if self.recombination == "random":
             base_key, recombination_key = jax.random.split(recombination_key)
@@ -128,16 +128,16 @@ class SparseEvo(Attack[Search]):
         )
         mask = masks.clear_random(mutation_key, parent, drop)
         revives = jnp.asarray(self.one_bit_share < 1) & ~initialising
-        absent = changed_pixels(population.start, task.source) & ~parent
-        mask = when(revives, self._revive, mask, mutation_key, absent, drop)
+        mask = when(revives, self._revive, mask, task, population.start, parent, drop)
         query = jnp.where(mask[..., None], population.start, task.source)
         if task.start is not None:
             return query
         return jnp.where(search.noise.finished, query, search.noise.candidate)
 
-    def _revive(self, mask: Mask, key: Key, absent: Mask, drop: Count) -> Mask:
+    def _revive(self, mask: Mask, task: Task, start: Image, parent: Mask, drop: Count) -> Mask:
         """Brings pixels back. Their count is rounded at random, or it would be 0."""
-        rounding_key, key = jax.random.split(jax.random.fold_in(key, 1))
+        rounding_key, key = jax.random.split(jax.random.fold_in(task.key, 2))
+        absent = changed_pixels(start, task.source) & ~parent
         wanted = drop.astype(jnp.float32) * (1 / self.one_bit_share - 1)
         count = (wanted + jax.random.uniform(rounding_key, (), jnp.float32)).astype(jnp.int32)
         return mask | (absent & ~masks.clear_random(key, absent, count))
@@ -145,9 +145,8 @@ class SparseEvo(Attack[Search]):
     def _mutation_rate(self, task: Task) -> Real:
         if self.mutation_rate is not None:
             return self.mutation_rate
-        height, width, _ = task.source.shape
         rate = 0.01 if task.goal.is_targeted else 0.04
-        return rate if height * width <= masks.SMALL_IMAGE_PIXELS else rate / 10
+        return rate if masks.is_small(task.source) else rate / 10
 
     def _mutation_drop(self, size: Count, task: Task) -> Count:
         rate = self._mutation_rate(task) * self.one_bit_share
@@ -159,18 +158,18 @@ class SparseEvo(Attack[Search]):
         return jnp.maximum(1, jnp.minimum(drop, population.sizes[-1] - 1))
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
-        evolved = self._evolve(search, task, query, answer)
+        seeking = ~search.noise.finished
+        search = select(task.if_heard(~seeking), self._evolve(search, task, query, answer), search)
         if task.start is not None:
-            return evolved
-        seeking, noise = (
-            ~search.noise.finished,
-            starts.tell(search.noise, task, answer, self.start_noise),
+            return search
+        return when(task.if_heard(seeking), self._seek, search, task, query, answer)
+
+    def _seek(self, search: Search, task: Task, query: Image, adversarial: Flag) -> Search:
+        """Takes an answer in the search for a start."""
+        return search._replace(
+            population=select(adversarial, self._populate(query, task), search.population),
+            noise=starts.tell(search.noise, task, adversarial, self.start_noise),
         )
-        search = select(seeking, search, evolved)
-        population = when(
-            seeking & answer, lambda _, start: self._populate(start, task), search.population, query
-        )
-        return search._replace(population=population, noise=noise)
 
     def _evolve(self, search: Search, task: Task, query: Image, adversarial: Flag) -> Search:
         population = search.population

@@ -9,6 +9,7 @@ from querax import Task, select
 from querax.control import repeat
 from querax.pixels import changed_pixels, pixel_count
 from querax.types import Count, Flag, Image, Key, Scalar
+from sparseevo_jax import draws
 
 Noise = Literal["salt_and_pepper", "uniform", "gaussian"]
 
@@ -73,7 +74,7 @@ def _noisy(key: Key, source: Image, density: Scalar, noise: Noise) -> Image:
         return source + density * jax.random.uniform(key, source.shape, jnp.float32, -1, 1)
     if noise == "gaussian":
         return source + density * jax.random.normal(key, source.shape, jnp.float32)
-    chance = jax.random.uniform(key, (*source.shape[:2], 1), jnp.float32)
+    chance = draws.uniform(key, (*source.shape[:2], 1))
     return jnp.where(chance < density / 2, 0, jnp.where(chance >= 1 - density / 2, 1, source))
 
 

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from querax import Answer, Attack, Status, Task, select
+from querax import Answer, Attack, Status, Surrogate, Task, select
 from querax.pixels import changed_pixels, pixel_count
 from querax.status import first_status
 from querax.types import Count, Flag, Image, Mask, Scalar
 from sparseevo_jax import masks, moves
 from sparseevo_jax.beliefs import Prospects, Worths
+from sparseevo_jax.guiding import Guide, Hints
+from sparseevo_jax.stalling import count_ignored
 
 # Which move a query makes.
 _GROWTH_RATE = 0.6
@@ -33,6 +35,7 @@ _CENTRE_WEIGHT = 3.0
 _NUDGE_REACH = 1.2
 _NUDGED_WORTH = 0.6  # The share of its worth that a nudged pixel is expected to keep.
 _CONTRAST = 5.0
+_HINT_WEIGHT = 2.0
 
 # The losses that are accepted, in average worths of a pixel.
 _REMOVAL_LOSS, _REMOVAL_LOSS_GROWTH = 0.15, 1.3
@@ -54,6 +57,7 @@ class Search(NamedTuple):
     ignored_queries: Count
     worths: Worths
     prospects: Prospects
+    guide: Guide | None  # None without surrogates.
 
     @property
     def average_worth(self) -> Scalar:
@@ -78,7 +82,12 @@ class PixelSwap(Attack[Search]):
     It adds pixels until the first success. After each success it removes those of least
     worth, and then swaps them for others. It leaves from the source, even if there is a
     start. docs/sparse-from-scores.md has the method.
+
+    Attributes:
+        surrogate: The surrogates that suggest where pixels arrive, and in which colours.
     """
+
+    surrogate: tuple[Surrogate, ...] = ()
 
     norm = "l0"
     needs_scores = True
@@ -98,6 +107,7 @@ class PixelSwap(Attack[Search]):
             ignored_queries=jnp.int32(0),
             worths=Worths(zeros, zeros),
             prospects=Prospects.blank(zeros),
+            guide=Guide.first(self.surrogate, task) if self.surrogate else None,
         )
 
     def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
@@ -122,6 +132,7 @@ class PixelSwap(Attack[Search]):
     def ask(self, search: Search, task: Task) -> Image:
         move, changed = _next_move(search, task), changed_pixels(search.image, task.source)
         height, width, channels = task.source.shape
+        hints = Hints() if search.guide is None else search.guide.hints(task, search.image, changed)
         # Gumbel noise turns the highest log weights into a draw. Its differences are logistic.
         noise = jax.random.gumbel(task.key, (2 + channels, height, width), jnp.float32)
 
@@ -132,15 +143,16 @@ class PixelSwap(Attack[Search]):
 
         anywhere = _CENTRE_WEIGHT * moves.centre_preference(height, width)
         largest_change = jnp.square(moves.farthest_colours(task.source) - task.source)
-        anywhere += sum(jnp.unstack(largest_change, axis=-1)) + search.prospects.promise()
-        preference = jnp.where(move.nudges, moves.closeness(leaving, _NUDGE_REACH), anywhere)
-        preference += search.prospects.novelty() + noise[1]
+        anywhere += moves.over_channels(largest_change) + search.prospects.promise()
+        nearby = moves.closeness(masks.place(leaving), changed.shape, _NUDGE_REACH)
+        preference = jnp.where(move.nudges, nearby, anywhere)
+        preference += search.prospects.novelty() + _HINT_WEIGHT * hints.promise + noise[1]
         free = masks.changeable(task) & ~changed
         stays = move.flips | ~jnp.any(free)
         arriving = masks.highest(preference, jnp.where(stays, leaving, free), move.arriving)
 
         coins = jnp.moveaxis(noise[2:] - noise[2:, ::-1, ::-1], 0, -1)
-        fresh = coins + _CONTRAST * (1 - 2 * task.source) > 0
+        fresh = coins + _CONTRAST * (1 - 2 * (task.source - hints.lean)) > 0
         own = search.image[masks.place(leaving)] > 0.5
         own ^= stays & moves.one_of(channels, move.channel)
         colours = jnp.where(move.nudges, own[None, None], fresh).astype(jnp.float32)
@@ -151,7 +163,8 @@ class PixelSwap(Attack[Search]):
         move, touched = _next_move(search, task), changed_pixels(query, search.image)
         leaving = touched & changed_pixels(search.image, task.source)
         arriving = touched & changed_pixels(query, task.source)
-        gain = self.objective(answer.logits, task.goal) - search.objective
+        objective = self.objective(answer.logits, task.goal)
+        gain = objective - search.objective
         fooled = answer.margin > answer.clearance
         accepted = fooled | (gain > -_bearable_loss(search, move))
 
@@ -162,8 +175,12 @@ class PixelSwap(Attack[Search]):
         eased = jnp.minimum(search.limit * (1 + _CUT_DECAY), search.fewest - 1)
         after = after._replace(limit=jnp.where(jnp.isinf(search.fewest), search.limit, eased))
         after = select(answer.valid, select(fooled, _cut(after, answer), after), search)
-        responded = answer.valid & (jnp.abs(gain) > 1e-6 * jnp.abs(search.objective))
-        return after._replace(ignored_queries=jnp.where(responded, 0, search.ignored_queries + 1))
+        ignored = count_ignored(search.ignored_queries, answer, objective, search.objective)
+        if search.guide is not None:
+            # Only the places and colours of arriving pixels are guided.
+            guide = search.guide.after(self.surrogate, task, query, accepted, move.arriving > 0)
+            after = after._replace(guide=guide)
+        return after._replace(ignored_queries=ignored)
 
     def status(self, search: Search) -> Count:
         return first_status(

@@ -12,6 +12,7 @@ from querax.settings import require_integer, require_positive
 from querax.status import first_status
 from querax.types import Count, Field, Flag, Image, Key, Mask, Real, Scalar, Scores, Whole
 from sparseevo_jax import masks
+from sparseevo_jax.stalling import count_ignored
 
 _UNIFORM_SETS = 10
 _PATIENCE = 1000
@@ -99,7 +100,6 @@ class BruSLeAttack(Attack[Search]):
     def tell(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
         objective = self.objective(answer.logits, task.goal)
         accepted = answer.valid & (objective > search.objective)
-        responded = answer.valid & (objective != search.objective)
         dropped = search.chosen & ~search.candidate & (search.steps >= _UNIFORM_SETS)
         search = search._replace(
             chosen=jnp.where(accepted, search.candidate, search.chosen),
@@ -107,7 +107,9 @@ class BruSLeAttack(Attack[Search]):
             missed=search.missed + (dropped & ~accepted).astype(jnp.float32),
             uses=search.uses + (dropped | search.candidate).astype(jnp.float32),
             steps=search.steps + 1,
-            ignored_queries=jnp.where(responded, 0, search.ignored_queries + 1),
+            ignored_queries=count_ignored(
+                search.ignored_queries, answer, objective, search.objective
+            ),
             succeeded=answer.margin > answer.clearance,
         )
         # A set of all pixels has nowhere to move, so only other colours can help.

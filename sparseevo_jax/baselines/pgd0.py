@@ -89,7 +89,7 @@ class PGD0(Attack[Search]):
 
     def _plan(self, task: Task) -> Plan:
         pixels = task.source[..., 0].size
-        default = _PLANS[pixels <= masks.SMALL_IMAGE_PIXELS, task.goal.is_targeted]
+        default = _PLANS[masks.is_small(task.source), task.goal.is_targeted]
         given = {name: getattr(self, name) for name in Plan._fields}
         plan = default._replace(**{name: x for name, x in given.items() if x is not None})
         return plan._replace(most_pixels=jnp.minimum(plan.most_pixels, pixels))
