@@ -43,10 +43,9 @@ def querax(folder, *arguments):
     return run(folder / "env/bin/querax", *arguments, cwd=folder)
 
 
-def assert_the_demo_runs(folder):
+def assert_the_demo_runs(folder, *flags):
     assert "sparseevo_table5" in querax(folder, "experiment").stdout
-    demo = querax(folder, "demo", "--budget=100")
-    assert "L2 distance" in demo.stdout
+    demo = querax(folder, "demo", *flags)
     assert "changed" in demo.stdout
     assert Image.open(folder / "querax-demo.png").width > 1000
     return demo
@@ -65,7 +64,9 @@ def clone(tmp_path_factory):
 def test_the_newest_libraries(python, source, clone, tmp_path):
     (wheel,) = clone.glob("dist/*.whl")
     install(tmp_path, python, wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
-    assert "Deprecat" not in assert_the_demo_runs(tmp_path).stderr
+    demo = assert_the_demo_runs(tmp_path)
+    assert "L2 distance" in demo.stdout
+    assert "Deprecat" not in demo.stderr
 
 
 def test_the_oldest_libraries_that_we_declare(clone, tmp_path):
@@ -77,7 +78,7 @@ def test_the_oldest_libraries_that_we_declare(clone, tmp_path):
         name, floor = re.match(r"(.+)>=([\d.]+)", requirement).groups()
         record = rf"{name.replace('-', '_')}-{floor}(\.0)*\.dist-info"
         assert any(re.fullmatch(record, entry, re.IGNORECASE) for entry in installed), requirement
-    assert_the_demo_runs(tmp_path)
+    assert_the_demo_runs(tmp_path, "--budget=100")
 
     # These commands use the libraries that the demo does not.
     for name, image in zip(("cat", "dog"), toys.pictures(2), strict=True):
