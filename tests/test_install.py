@@ -85,7 +85,8 @@ def test_the_oldest_libraries_that_we_declare(clone, tmp_path):
         (tmp_path / "images" / name).mkdir(parents=True)
         Image.fromarray((image * 255).astype("uint8")).save(tmp_path / "images" / name / "a.png")
     graphs.write_linear(tmp_path / "model.onnx", toys.weights(), side=8)
-    querax(tmp_path, *commands.attack_command("images", "run", "--model=model.onnx"))
+    flags = "--model=model.onnx", "--attack=square"
+    querax(tmp_path, *commands.attack_command("images", "run", *flags))
     querax(tmp_path, "report", "run")
     flags = "--model=cifar10_resnet20", "--epochs=1", "--batch_size=2"
     querax(tmp_path, "train", *flags, "--images=images", "--out=trained.safetensors")
