@@ -16,9 +16,6 @@ from querax_models.layers import IMAGENET
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-# The bare JAX model runs at full precision too.
-torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-
 
 def to_tensor(images: np.ndarray) -> torch.Tensor:
     return torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2)
@@ -38,23 +35,32 @@ def _resnet20() -> nn.Module:
     return network
 
 
+def architecture(name: str) -> nn.Module:
+    """Returns the original of a built-in model on `DEVICE`, with random weights."""
+    network: nn.Module
+    if name == "cifar10_resnet20":
+        network = _resnet20()
+    elif name == "vit_b16":
+        settings = transformers.ViTConfig.from_dict({"num_labels": 1000})
+        network = transformers.ViTForImageClassification(settings)
+    else:
+        network = timm.create_model(str(querax_models.card(name).hub_id).removeprefix("timm/"))
+    return network.eval().requires_grad_(False).to(DEVICE).to(memory_format=torch.channels_last)
+
+
 class Original(nn.Module):
     """Counts the rows that it is sent. Only ResNet-20 has real weights, which timing ignores."""
 
     def __init__(self, load: Workload) -> None:
         super().__init__()
-        self.rows = 0
+        # The bare JAX model runs at full precision too.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        self.rows, self.network = 0, architecture(load.name)
         if load.name == "cifar10_resnet20":
-            self.network, file = _resnet20(), data.local_weights(load.options, load.name)
+            file = data.local_weights(load.options, load.name)
             self.network.load_state_dict(safetensors.torch.load_file(str(file)))
-        elif load.name == "vit_b16":
-            settings = transformers.ViTConfig.from_dict({"num_labels": 1000})
-            self.network = transformers.ViTForImageClassification(settings)
-        else:
-            hub_id = str(querax_models.card(load.name).hub_id)
-            self.network = timm.create_model(hub_id.removeprefix("timm/"))
         self.mean, self.deviation = torch.tensor(IMAGENET, device=DEVICE)[..., None, None]
-        self.eval().requires_grad_(False).to(DEVICE).to(memory_format=torch.channels_last)
+        self.eval()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         self.rows += len(images)

@@ -38,10 +38,14 @@ TABLES = {
     "ports": "originals:port",
     "peer_race": "peers:race",
     "peer_check": "peers:check",
+    "against_pytorch": "against_pytorch:table",
 }
 
 
 def table(options: data.Options) -> Iterator[Row]:
+    if options.table == "against_pytorch":  # Its rows share a process, to compile side by side.
+        yield from _function(options)(options)
+        return
     axes = [options.model or ["cifar10_resnet20"], options.limit or [8]]
     if options.table.startswith("peer"):
         axes.append(options.attack or _PEERS)
@@ -59,9 +63,12 @@ def table(options: data.Options) -> Iterator[Row]:
             yield pool.submit(_row, options, *cell).result()
 
 
+def _function(options: data.Options) -> Any:
+    return pkgutil.resolve_name(f"benchmarks.{TABLES[options.table]}")
+
+
 def _row(options: data.Options, model: str, images: int, *arguments: str) -> Row:
-    measure = pkgutil.resolve_name(f"benchmarks.{TABLES[options.table]}")
-    row = measure(Workload(options, model, images), *arguments)
+    row = _function(options)(Workload(options, model, images), *arguments)
     return {"Model": model, "Images": images} | row
 
 

@@ -1,5 +1,6 @@
 """What a timing runs on: a model, images that it has labelled, and its bare forward pass."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -94,11 +95,19 @@ class Workload:
             return jax.tree.unflatten(self._structure, leaves)(images)
 
     def _apply_repeatedly(self, copied: tuple[Any, int], images: jax.Array) -> jax.Array:
-        def again(_: jax.Array, images: jax.Array) -> jax.Array:
-            # One value depends on the output, so that no pass can be left out.
-            return images.at[:, 0, 0, 0].add(1e-30 * self._apply(copied[0], images).sum(axis=1))
+        return repeated_passes(functools.partial(self._apply, copied[0]), copied[1], images)
 
-        return jax.lax.fori_loop(0, copied[1], again, images)
+
+def repeated_passes(
+    model: Callable[[jax.Array], jax.Array], calls: int, images: jax.Array
+) -> jax.Array:
+    """Calls a model so often, in one loop on the device."""
+
+    def again(_: jax.Array, images: jax.Array) -> jax.Array:
+        # One value depends on the output, so that no pass can be left out.
+        return images.at[:, 0, 0, 0].add(1e-30 * model(images).sum(axis=1))
+
+    return jax.lax.fori_loop(0, calls, again, images)
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import toys
 from benchmarks import speed
 from benchmarks.workload import Workload
 from querax_models.layers import IMAGENET
@@ -67,3 +68,21 @@ def test_each_peer_is_checked_and_raced(load, peer):
 
 def test_the_incremental_interface_is_timed(load):
     assert speed.throughput(load, "gsbak", "incremental")["Queries"] == 2 * 100
+
+
+def test_every_way_to_call_a_model_is_timed_without_its_weights(tmp_path, monkeypatch, capsys):
+    import torch
+
+    from benchmarks import against_pytorch
+    from benchmarks.__main__ import main
+
+    # The real ones would take minutes to compile.
+    monkeypatch.setattr(torch, "compile", lambda module: module)
+    monkeypatch.setattr(against_pytorch, "AdaptiveGSBAK", toys.RandomWalk)
+    sizes = "--model=cifar10_resnet20", "--limit=1", "--budget=3"
+    main(["against_pytorch", f"--data={tmp_path}", "--seconds=0.01", *sizes])
+    printed = capsys.readouterr()
+    rates = [row.split("|")[2] for row in printed.out.splitlines()[2:]]
+    assert len(rates) == 11
+    assert all(float(rate.replace(",", "")) > 0 for rate in rates)
+    assert "random weights" in printed.err
