@@ -12,8 +12,9 @@ from querax.surrogates import in_turn
 from querax.types import Count, Flag, Image, Key, Scalar, Scores
 
 _MOMENTUM = 0.75
+# The threshold settles where one move in three is accepted.
 _RAISING, _LOWERING, _HIGHEST_THRESHOLD = 0.15, 0.3, 3.0
-_CLASS_NOISE = 0.5
+_CLASS_NOISE = 0.5  # The weight of a random mix of logits, which keeps the gradients varied.
 
 
 class Guide(NamedTuple):

@@ -18,11 +18,14 @@ _WINDOWS = 0  # The first of the movers. The others are the surrogates.
 
 
 class Walk(NamedTuple):
-    """A change and the next move from it. Both are cut off at a radius by `cube.inside`."""
+    """A change and the next move from it. Both are cut off at a radius by `cube.inside`.
+
+    A mover is what proposes a move: the windows, or one of the surrogates.
+    """
 
     change: Image
     proposal: Image
-    mover: Count  # What made the proposal.
+    mover: Count  # That of the proposal.
     moves: Count
     payoffs: Payoffs  # Of the movers.
     windows: Windows
@@ -53,7 +56,9 @@ class Walk(NamedTuple):
         step, is_window = step_between(self.change, self.proposal, task), self.mover == _WINDOWS
         # Gains fall as the walk goes on, and the early ones must not outweigh all others.
         reward = jnp.maximum(gain, 0) * jnp.float32(self.moves)
-        guide = self.guide and select(is_window, self.guide, self.guide.after(step, accepted))
+        guide = self.guide
+        if guide is not None:
+            guide = select(is_window, guide, guide.after(step, accepted))
         return self._replace(
             change=jnp.where(accepted, self.proposal, self.change),
             moves=self.moves + 1,

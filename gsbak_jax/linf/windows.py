@@ -19,7 +19,7 @@ _SIDE, _SHRINKING, _SIDE_SPREAD = 1.2, 0.42, 0.7
 _LEAST_SIDE_IF_RANDOM = 0.25  # The effect of a smaller window would drown in the noise.
 _NEGATION = patterns.COUNT  # One more option, which negates what the window holds.
 _NEGATION_ODDS = 3.0
-_PLACES = 4  # A move is the most promising of so many.
+_PLACES = 4  # A move is the most promising of so many places and phases.
 
 
 class Windows(NamedTuple):

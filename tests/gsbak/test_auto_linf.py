@@ -89,8 +89,8 @@ def test_a_bound_is_worked_at_from_the_first_query_and_a_miss_still_has_a_result
     result = run(model=toys.host(recorder), stop_at=bound, check=False)
     first_changes = np.abs(np.stack(recorder.rows[16:32]) - IMAGES)
     np.testing.assert_allclose(first_changes, bound, rtol=1e-4)
-    assert np.all(result.status[OPTIMA < bound / 1.5] == Status.CLOSE_ENOUGH)
-    missed = OPTIMA > bound
+    assert np.all(result.status[bound / 1.5 > OPTIMA] == Status.CLOSE_ENOUGH)
+    missed = bound < OPTIMA
     assert np.all(result.distance[missed] < 2 * OPTIMA[missed])
 
 
