@@ -2,46 +2,31 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from gsbak_jax import transfer
 from gsbak_jax.atoms import Basis
+from gsbak_jax.climbing import within_mask
 from gsbak_jax.cosines import Knowledge, LocalCosines, Probes
+from gsbak_jax.gradients import Hint
+from gsbak_jax.guide import ATOMS, Guidance, Guide
 from gsbak_jax.probe_length import ProbeLength, Resolution
+from gsbak_jax.rounds import Heard, Round, class_weights
 from gsbak_jax.stepping import BoundaryHolder, StepRule
-from querax import Answer, Attack, Goal, Status, Task, select, when
-from querax.distances import length
+from querax import Answer, Attack, Status, Task, select, when
+from querax.distances import dot, length, unit
 from querax.levels import round_image
 from querax.settings import require_between, require_choice, require_positive
 from querax.status import first_status
+from querax.surrogates import as_surrogates
 from querax.types import Count, Flag, Image, Real, Scalar
 
 _SILENT_ROUNDS_TO_STALL = 10
-_ROUND_OFF = 3e-7  # Equal scores can give objectives that differ by this share.
-
-
-class Heard(NamedTuple):
-    """The answers of a round: first the centre's, then the probes'."""
-
-    objective: Float[Array, " queries"]
-    surplus: Float[Array, " queries"]  # The margin beyond what a success needs.
-    adversarial: Bool[Array, " queries"]
-    valid: Bool[Array, " queries"]
-
-
-class Round(NamedTuple):
-    """A centre and its probes. All are planned before any is answered."""
-
-    probes: Probes
-    probe_length: Scalar
-    # The walk arrives close but late. So one of its queries, the scout, tries a multiple of
-    # the perturbation as an early result. This is that multiple, or 0 if there is no scout.
-    scout: Scalar
-    heard: Heard
-    answered: Count
+_GUIDED_PROBES = 8  # A surrogate's gradients are soon out of date, so its rounds are short.
 
 
 class Iterate(NamedTuple):
@@ -63,6 +48,7 @@ class Search(NamedTuple):
     knowledge: Knowledge
     resolution: Resolution
     deficit: Scalar  # The margin that the source lacks, which sets the scale of scores.
+    guidance: Guidance | None  # None without surrogates.
 
 
 class Parts(NamedTuple):
@@ -70,6 +56,7 @@ class Parts(NamedTuple):
     steps: StepRule
     probe_length: ProbeLength
     holder: BoundaryHolder
+    guide: Guide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +77,8 @@ class AdaptiveGSBAK(Attack[Search]):
         staleness: Whether to pass over atoms that were probed lately.
         shortest_probe: The least L2 length of a probe. It grows by itself if the
             model's rounding drowns it.
+        surrogate: A differentiable JAX model, or a tuple of them, whose gradients suggest
+            further directions to probe. See docs/surrogates.md.
 
     Example:
         >>> querax.run(AdaptiveGSBAK(), model, images, goal, key=key, budget=200).found.tolist()
@@ -102,12 +91,14 @@ class AdaptiveGSBAK(Attack[Search]):
     low_pass: Real = 1.0
     staleness: bool = True
     shortest_probe: Real = 1e-3
+    surrogate: Any = None
 
     norm = "l2"
     needs_scores = True
     survives_rounding = True
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "surrogate", as_surrogates(self.surrogate))
         require_positive("angle", self.angle, maximum=1)
         require_positive("shortest_probe", self.shortest_probe)
         require_between("momentum", self.momentum, 0, 0.99)
@@ -115,7 +106,7 @@ class AdaptiveGSBAK(Attack[Search]):
         require_choice("learn_energy", self.learn_energy)
         require_choice("staleness", self.staleness)
 
-    def _parts(self, task: Task) -> Parts:
+    def _parts(self, task: Task, guidance: Guidance | None = None) -> Parts:
         """Sets each part for the image's size; docs/adaptive.md lists the values."""
         height, width, channels = shape = task.source.shape
         size, probes = _relative_size(shape), self.round_size(shape) - 1
@@ -123,6 +114,9 @@ class AdaptiveGSBAK(Attack[Search]):
         # A probe outlasts rounding to 8 bits if it moves its pixels by about one level.
         values = min(basis.side, height) * min(basis.side, width) * channels
         shortest = jnp.maximum(self.shortest_probe, task.quantize * 0.6 * math.sqrt(values) / 255)
+        # Gradients are spread over the whole image, so their slopes last longer than atoms'.
+        angle = self.angle * (1 + 0.7 * _guided_share(guidance))
+        first_step = 0.029 * size ** (0.47 if self.surrogate else 0.65)
         return Parts(
             LocalCosines(
                 basis,
@@ -132,43 +126,56 @@ class AdaptiveGSBAK(Attack[Search]):
                 self.learn_energy,
                 self.staleness,
             ),
-            StepRule(probes, self.angle, 0.029 * size**0.47, round(2 * size**0.41)),
+            StepRule(probes, angle, first_step, round(2 * size**0.41), 1.4 * size**0.15),
             ProbeLength(shortest, longest=basis.side / 8),
             BoundaryHolder(),
+            Guide(self.surrogate, probes),
         )
 
     def round_size(self, shape: tuple[int, ...]) -> int:
-        return 1 + min(round(12 * _relative_size(shape) ** 0.18), math.prod(shape))
+        probes = _GUIDED_PROBES if self.surrogate else round(12 * _relative_size(shape) ** 0.18)
+        return 1 + min(probes, math.prod(shape))
 
     def independent_queries(self, search: Search, task: Task) -> Count:
-        return self.round_size(task.source.shape) - search.round.answered
+        left = self.round_size(task.source.shape) - search.round.answered
+        return (
+            left if search.guidance is None else jnp.where(search.guidance.is_transferring, 1, left)
+        )
 
     def skip(self, search: Search, count: Count) -> Search:
         return search._replace(round=search.round._replace(answered=search.round.answered + count))
 
     def init(self, task: Task) -> Search:
-        parts, zero = self._parts(task), jnp.float32(0)
-        iterate = Iterate(
+        parts = self._parts(task)
+        guidance = parts.guide.init(task) if self.surrogate else None
+        learned = parts.directions.init(), parts.probe_length.init(), jnp.float32(0), guidance
+        return self._plan(task, self._at_source(task), *learned)
+
+    def _at_source(self, task: Task) -> Iterate:
+        zero = jnp.float32(0)
+        return Iterate(
             point=task.source,
             previous=task.source,
             velocity=jnp.zeros_like(task.source),
-            step=jnp.float32(parts.steps.first_step),
+            step=jnp.float32(self._parts(task).steps.first_step),
             objective=zero,
             promised=zero,
             walking=jnp.asarray(True),
-            scout_length=4 * parts.steps.stride(parts.steps.first_step),
+            scout_length=jnp.float32(0.7 * _relative_size(task.source.shape) ** 0.8),
         )
-        return self._plan(task, iterate, parts.directions.init(), parts.probe_length.init(), zero)
 
     def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
         deficit = jnp.maximum(answer.clearance - answer.margin, 1e-30)
-        return _hear(search._replace(deficit=deficit), task.goal, answer)
+        search = _with_hint(search._replace(deficit=deficit), task, answer)
+        return search._replace(round=search.round.after(answer, task.goal, deficit))
 
     def resume(self, search: Search, task: Task, image: Image, answer: Answer) -> Search:
         iterate = search.iterate._replace(point=image, previous=image, walking=jnp.asarray(False))
         resolution = search.resolution._replace(silent_rounds=jnp.int32(0))
-        search = self._plan(task, iterate, search.knowledge, resolution, search.deficit)
-        return _hear(search, task.goal, answer)
+        if (guidance := _with_hint(search, task, answer).guidance) is not None:
+            guidance = guidance._replace(rounds=jnp.maximum(guidance.rounds, 2))
+        search = self._plan(task, iterate, search.knowledge, resolution, search.deficit, guidance)
+        return search._replace(round=search.round.after(answer, task.goal, search.deficit))
 
     def _plan(
         self,
@@ -177,78 +184,110 @@ class AdaptiveGSBAK(Attack[Search]):
         knowledge: Knowledge,
         resolution: Resolution,
         deficit: Scalar,
+        guidance: Guidance | None,
     ) -> Search:
-        parts, radius = self._parts(task), length(iterate.point - task.source)
+        parts, radius = self._parts(task, guidance), length(iterate.point - task.source)
         step = parts.steps.due(iterate.step, iterate.walking, radius, task.queries)
         can_scout = not task.goal.is_targeted and parts.steps.probes > 3
         scouts = can_scout & iterate.walking & (radius > 0)
-        queries = 1 + parts.steps.probes
         planned = Round(
             parts.directions.choose(task.key, knowledge, step, iterate.walking),
             parts.probe_length.of(resolution, step),
-            jnp.where(scouts, iterate.scout_length / radius, 0),
-            Heard(*jnp.zeros((2, queries), jnp.float32), *jnp.zeros((2, queries), bool)),
+            jnp.where(scouts, jnp.maximum(iterate.scout_length, 0.999 * task.stop_at) / radius, 0),
+            Heard.nothing(1 + parts.steps.probes),
             jnp.int32(0),
         )
-        return Search(iterate._replace(step=step), planned, knowledge, resolution, deficit)
+        search = Search(iterate._replace(step=step), planned, knowledge, resolution, deficit, None)
+        if guidance is None:
+            return search
+        key = jax.random.fold_in(task.key, 1)
+        return search._replace(guidance=parts.guide.plan(guidance, key, _measured(search)))
 
     def ask(self, search: Search, task: Task) -> Image:
-        parts, index = self._parts(task), search.round.answered - 1
-        is_scout, is_echo = _stand_ins(search, index)
+        parts, place = self._parts(task), search.round.answered - 1
+        is_scout, is_echo = _stand_ins(search, place)
         share = jnp.where(is_echo, parts.probe_length.echo_share, 1.0)
-        probe_length = jnp.where((index < 0) | is_scout, 0, share * search.round.probe_length)
-        index = jnp.where(is_echo, 0, jnp.maximum(index, 0))
-        probe = parts.directions.probe(search.round.probes, index, probe_length)
-        point = search.iterate.point
-        centre = round_image(point, task.source) if task.quantize else point
-        scout = task.source + search.round.scout * (point - task.source)
-        return jnp.where(is_scout, scout, centre + probe)
+        share = jnp.where((place < 0) | is_scout, 0, share)
+        index = jnp.where(is_echo, 0, jnp.maximum(place, 0))
+        probe = parts.directions.probe(
+            search.round.probes, index, share * search.round.probe_length
+        )
+        point, centre = search.iterate.point, _centre(search, task)
+        query = jnp.where(
+            is_scout, task.source + search.round.scout * (point - task.source), centre + probe
+        )
+        if (guidance := search.guidance) is None:
+            return query
+
+        is_guided = (share > 0) & (guidance.is_transferring | (guidance.families[index] != ATOMS))
+        index = jnp.where(guidance.is_transferring, jnp.maximum(place, 0), index)
+        direction = parts.guide.direction(guidance, task, point, index, is_guided)
+        transferred = task.source + guidance.transfer.radius * direction
+        probed = centre + share * _dense_probe(search, task, direction)
+        return jnp.where(is_guided, jnp.where(guidance.is_transferring, transferred, probed), query)
 
     def tell(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
-        search = _hear(search, task.goal, answer)
+        search = search._replace(round=search.round.after(answer, task.goal, search.deficit))
         # Rounds have one length, so a batch ends them together and pays for this once a round.
-        return when(self.independent_queries(search, task) == 0, self._end_round, search, task)
+        has_ended = search.round.answered == self.round_size(task.source.shape)
+        if search.guidance is not None:
+            search = self._tell_guide(search, task, query, answer)
+            # Probes are asked together, so a hint must not change in the middle of them.
+            is_due = answer.valid & (has_ended | search.guidance.is_transferring)  # type: ignore[union-attr]
+            search = select(is_due, _with_hint(search, task, answer), search)
+        return when(task.if_heard(has_ended), self._end_round, search, task)
+
+    def _tell_guide(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
+        guidance, heard, index = search.guidance, search.round.heard, search.round.answered - 2
+        assert guidance is not None
+        progress = jnp.where(answer.valid, 1 + heard.objective[index + 1] / search.deficit, 2)
+        transferred = search._replace(
+            iterate=search.iterate._replace(point=query),
+            guidance=guidance._replace(
+                transfer=guidance.transfer.after(task, progress, answer.adversarial)
+            ),
+        )
+        counts = (index >= 0) & _measured(search)[index] & (guidance.families[index] != ATOMS)
+        probe, change = query - _centre(search, task), heard.changes(search.deficit)[index]
+        probed = search._replace(
+            guidance=self._parts(task).guide.hear(guidance, probe, change, counts)
+        )
+        return select(guidance.is_transferring, transferred, probed)
 
     def _end_round(self, search: Search, task: Task) -> Search:
-        parts, heard, probe_length = (
-            self._parts(task),
+        parts, guidance = self._parts(task), search.guidance
+        heard, probe_length, measured = (
             search.round.heard,
             search.round.probe_length,
+            _measured(search),
         )
-        is_scout, is_echo = _stand_ins(search, jnp.arange(parts.steps.probes, dtype=jnp.int32))
-        measured = ~is_scout & ~is_echo
-        changes = heard.objective[1:] - heard.objective[0]
-        responded = jnp.abs(changes) > _ROUND_OFF * (jnp.abs(heard.objective[0]) + search.deficit)
-        # From here on, scores are in units of the deficit.
-        changes = (
-            jnp.where(heard.valid[0] & heard.valid[1:] & responded, changes, 0) / search.deficit
-        )
+        changes = heard.changes(search.deficit)  # From here on, scores are in its units.
         # The signs are random, so what long probes share is curvature and the centre's rounding.
         usual = jnp.maximum(
             parts.probe_length.step_share * search.iterate.step, self.shortest_probe
         )
         is_long = (probe_length > usual) & (parts.steps.probes > 3)
         slopes = (changes - jnp.where(is_long, jnp.mean(changes, where=measured), 0)) / probe_length
+        resolution = parts.probe_length.update(search.resolution, changes, measured, probe_length)
 
-        probes = parts.directions.only(search.round.probes, measured)
+        has_atoms = measured
+        if guidance is not None:
+            has_atoms &= ~guidance.is_transferring & (guidance.families == ATOMS)
+        probes = parts.directions.only(search.round.probes, has_atoms)
         iterate, turn = self._move(search, task, probes, slopes)
-        scouted = iterate.scout_length * jnp.where(
-            jnp.any(is_scout & heard.adversarial[1:]), 0.7, 2
-        )
-        scouted = jnp.minimum(scouted, math.sqrt(task.source.size))
-        return self._plan(
-            task,
-            iterate._replace(scout_length=select(jnp.any(is_scout), scouted, iterate.scout_length)),
-            parts.directions.learn(search.knowledge, probes, slopes, turn),
-            parts.probe_length.update(search.resolution, changes, measured, probe_length),
-            search.deficit,
-        )
+        iterate = iterate._replace(scout_length=_next_scout(search, task))
+        knowledge = parts.directions.learn(search.knowledge, probes, slopes, turn)
+        if guidance is not None:
+            iterate = self._after_transfer(search, task, iterate, slopes)
+            resolution = select(guidance.is_transferring, search.resolution, resolution)
+            guidance = parts.guide.learn(guidance, slopes, measured & ~guidance.is_transferring)
+        return self._plan(task, iterate, knowledge, resolution, search.deficit, guidance)
 
     def _move(
         self, search: Search, task: Task, probes: Probes, slopes: Float[Array, " probes"]
     ) -> tuple[Iterate, Scalar]:
         """Returns the next iterate, and the angle by which its perturbation has turned."""
-        parts, old = self._parts(task), search.iterate
+        parts, old = self._parts(task, search.guidance), search.iterate
         centre = Heard(*(answers[0] for answers in search.round.heard))
         perturbation, objective = old.point - task.source, centre.objective / search.deficit
         radius, walking = length(perturbation), old.walking & ~centre.adversarial
@@ -258,17 +297,39 @@ class AdaptiveGSBAK(Attack[Search]):
         turn = jnp.minimum(stride / jnp.maximum(radius, 1e-12), 1)
 
         direction, slope = parts.directions.ascent(probes, slopes, step)
-        velocity = self.momentum * old.velocity + (1 - self.momentum) * direction
-        walked = perturbation + stride * velocity
-        turned = walked - parts.directions.outdated(probes, perturbation)
-        if task.mask is not None:
-            walked, turned = (jnp.where(task.mask[..., None], x, 0) for x in (walked, turned))
+        if search.guidance is not None:
+            gradient = slope * direction + search.guidance.gradient
+            direction, slope = unit(gradient), length(gradient)
+        # The guide's estimate has a memory of its own.
+        momentum = self.momentum * (1 - 0.5 * _guided_share(search.guidance))
+        velocity = momentum * old.velocity + (1 - momentum) * direction
+        walked = within_mask(perturbation + stride * velocity, task)
+        turned = within_mask(walked - parts.directions.outdated(probes, perturbation), task)
         held = parts.holder.rescaled(turned, radius, centre.surplus / search.deficit, turn)
         point = jnp.clip(task.source + jnp.where(walking, walked, held), 0, 1)
         measured = objective, stride * slope
         new = Iterate(point, old.point, velocity, step, *measured, walking, old.scout_length)
         # Probes around a point without scores tell nothing, so the step to it is undone.
         return select(centre.valid, new, old._replace(point=old.previous)), turn
+
+    def _after_transfer(
+        self, search: Search, task: Task, moved: Iterate, slopes: Float[Array, " probes"]
+    ) -> Iterate:
+        """Goes on from the transferred perturbation, unless a round of probes shows it useless."""
+        guidance, heard, first = search.guidance, search.round.heard, self._at_source(task)
+        assert guidance is not None
+        perturbation, has_arrived = search.iterate.point - task.source, jnp.any(heard.adversarial)
+        longest = jnp.where(has_arrived, jnp.inf, 2 * transfer.usual_radius(task))
+        radius = jnp.minimum(guidance.transfer.radius, longest)
+        point = jnp.clip(task.source + radius * unit(perturbation), 0, 1)
+        handed_over = first._replace(point=point, walking=~has_arrived, scout_length=2 * radius)
+
+        gain = 1 + heard.objective[0] / search.deficit
+        typical_slope = jnp.sqrt(jnp.mean(jnp.square(slopes), where=_measured(search)))
+        # A walk keeps little of it. A success may lie as far away as noise would have to.
+        least_slope = jnp.where(moved.walking, 1, 2.5) * typical_slope
+        is_useless = (guidance.rounds == 1) & (gain < least_slope * length(perturbation))
+        return select(guidance.is_transferring, handed_over, select(is_useless, first, moved))
 
     def status(self, search: Search) -> Count:
         stalled = search.resolution.silent_rounds >= _SILENT_ROUNDS_TO_STALL
@@ -286,20 +347,39 @@ def _stand_ins(search: Search, index: Array) -> tuple[Array, Array]:
     return is_scout, search.resolution.wants_echo & (index == last) & (last > 0)
 
 
-def _hear(search: Search, goal: Goal, answer: Answer) -> Search:
-    objective = _objective(answer, goal, search.deficit)
-    new = Heard(objective, answer.margin - answer.clearance, answer.adversarial, answer.valid)
-    place = search.round.answered
-    is_next = jnp.arange(len(search.round.heard.valid), dtype=jnp.int32) == place
-    heard = Heard(*map(jnp.where, [is_next] * len(new), new, search.round.heard))
-    return search._replace(round=search.round._replace(heard=heard, answered=place + 1))
+def _measured(search: Search) -> Bool[Array, " probes"]:
+    """Marks the places of a round that hold a probe of their own."""
+    places = jnp.arange(len(search.round.heard.valid) - 1, dtype=jnp.int32)
+    return ~jnp.logical_or(*_stand_ins(search, places))
 
 
-def _objective(answer: Answer, goal: Goal, deficit: Scalar) -> Scalar:
-    """Returns the margin with a soft minimum and maximum, so that all close classes count."""
-    rising, falling = goal.sides(answer.logits)
-    temperature = jnp.minimum(deficit / 10, 1)
-    scores = (answer.logits - jnp.max(answer.logits)) * (1 / temperature)
-    return -temperature * (
-        jax.nn.logsumexp(-scores, where=rising) + jax.nn.logsumexp(scores, where=falling)
-    )
+def _centre(search: Search, task: Task) -> Image:
+    point = search.iterate.point
+    return round_image(point, task.source) if task.quantize else point
+
+
+def _next_scout(search: Search, task: Task) -> Scalar:
+    """Shortens a scout that succeeded, and lengthens one that failed."""
+    factor = jnp.where(search.round.heard.adversarial[-2], 0.6, 2)
+    factor = jnp.where(search.round.scout > 0, factor, 1)
+    return jnp.minimum(factor * search.iterate.scout_length, math.sqrt(task.source.size))
+
+
+def _dense_probe(search: Search, task: Task, direction: Image) -> Image:
+    """After the walk the holder sets the radius, so only slopes across the perturbation count."""
+    outwards = jnp.where(search.iterate.walking, 0, unit(search.iterate.point - task.source))
+    direction = unit(direction - dot(direction, outwards) * outwards)
+    # Rounding to 8 bits keeps only the values that move by half a level.
+    shortest = 3 / 255 / jnp.maximum(jnp.max(jnp.abs(direction)), 1e-12) if task.quantize else 0
+    return jnp.maximum(search.round.probe_length, shortest) * direction
+
+
+def _guided_share(guidance: Guidance | None) -> Real:
+    return 0.0 if guidance is None else jnp.mean(guidance.families != ATOMS, dtype=jnp.float32)
+
+
+def _with_hint(search: Search, task: Task, answer: Answer) -> Search:
+    if search.guidance is None:
+        return search
+    hint = Hint.of(class_weights(answer.logits, task.goal, search.deficit))
+    return search._replace(guidance=search.guidance._replace(hint=hint))

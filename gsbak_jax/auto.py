@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from gsbak_jax import voting
 from gsbak_jax.adaptive import AdaptiveGSBAK, Search
 from querax import Attack, Task
 from querax.portfolio import Portfolio
+from querax.surrogates import as_surrogates
 from querax.types import Flag, Scalar
 
 
@@ -21,18 +23,33 @@ class AutoL2(Portfolio):
     image whose scores stall or mislead. Labels alone do not lead to a target, so give a
     targeted goal `starts` unless the scores can be trusted. docs/auto.md has the method.
 
+    Attributes:
+        surrogate: A differentiable JAX model, or a tuple of them, which guides both searches.
+            See docs/surrogates.md.
+
     Example:
         >>> top_label = querax.HostModel(lambda x: model(x).argmax(axis=1), outputs="labels")
         >>> querax.run(AutoL2(), top_label, images, goal, key=key, budget=200).found.tolist()
         [True, True]
     """
 
+    surrogate: Any = None
+
     norm = "l2"
-    opening_queries = 20
     forgiveness = (0.2, 0.03)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "surrogate", as_surrogates(self.surrogate))
+
+    @property
+    def opening_queries(self) -> int:  # type: ignore[override]
+        # With surrogates, the score search finds a first success sooner than noise does.
+        return 0 if self.surrogate else 20
+
     def members(self) -> tuple[Attack, Attack]:
-        return AdaptiveGSBAK(), voting.BoundaryVote()
+        return AdaptiveGSBAK(surrogate=self.surrogate), voting.BoundaryVote(
+            surrogate=self.surrogate
+        )
 
     def approach(self, search: Search) -> Scalar:
         walked = jnp.where(search.knowledge.travelled > 0, 1 + search.iterate.objective, 0)

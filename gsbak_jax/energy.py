@@ -24,7 +24,7 @@ _LEVEL_MEMORY = 0.8
 
 
 class Mean(NamedTuple):
-    """Weighted sums over a grid. Where there is no weight, the mean is 1."""
+    """Weighted sums over a grid. Where there is no weight, the mean is its prior."""
 
     total: Float[Array, "rows columns layers"]
     weight: Float[Array, "rows columns layers"]
@@ -41,12 +41,14 @@ class Mean(NamedTuple):
         total, weight = sums.reshape(2, *self.total.shape)
         return Mean(self.total + total, self.weight + weight)
 
-    def value(self, blur: float, prior_weight: float) -> Float[Array, "rows columns layers"]:
+    def value(
+        self, blur: float, prior_weight: float, prior: np.ndarray | float = 1.0
+    ) -> Float[Array, "rows columns layers"]:
         rows, columns = (_blur(side, blur) for side in self.total.shape[:2])
         total, weight = jnp.einsum(
             "yu,syxl,xv->suvl", rows, jnp.stack(self), columns, precision="highest"
         )
-        return (total + prior_weight) / (weight + prior_weight)
+        return (total + prior * prior_weight) / (weight + prior_weight)
 
 
 def _blur(side: int, deviation: float) -> Float[np.ndarray, "side side"]:
@@ -74,15 +76,29 @@ def squared_frequencies(basis: Basis) -> Float[np.ndarray, "side side 1"]:
 
 
 def _prior(basis: Basis) -> Float[np.ndarray, "side side channels"]:
-    """Luminance matters at all frequencies, and chroma only at low ones."""
-    chroma = 0.7 / (1 + 25 * squared_frequencies(basis))
-    return np.where(np.arange(basis.shape[2]) == 0, np.float32(1), chroma)
+    """Luminance matters at all but the lowest frequencies, and chroma only at low ones.
+
+    This is the gradients' mean spectrum on ResNets, DeiT and MobileNet. Green against magenta,
+    the third colour, hardly varies in photographs, and models are most sensitive to it.
+    """
+    squares, colour = squared_frequencies(basis), np.arange(basis.shape[2])[None, None]
+    luminance = (0.008 + squares) / (0.02 + squares)
+    chroma = np.where(colour == 2, 3.0, 1.3) / (1 + (squares / 0.1) ** 2)
+    return np.where(colour == 0, luminance, chroma).astype(np.float32)
+
+
+def _central(rows: int, columns: int) -> Float[np.ndarray, "rows columns 1"]:
+    """The object is usually in the middle, where blocks begin with twice the energy."""
+    down, across = (np.linspace(-1, 1, count, dtype=np.float32) for count in (rows, columns))
+    energy = np.exp(-0.7 * np.minimum(down[:, None] ** 2 + across**2, 1))[..., None]
+    return energy / energy.mean()
 
 
 def _factors(energy: Energy, basis: Basis) -> tuple[Float[Array, "rows columns 1"], Spectrum]:
     prior_weight = _FREQUENCY_PRIOR_PROBES / basis.side**2
     learned = energy.frequencies.value(_FREQUENCY_BLUR * basis.side, prior_weight)
-    return energy.blocks.value(_BLOCK_BLUR, 1.0), learned
+    central = _central(*energy.blocks.total.shape[:2])
+    return energy.blocks.value(_BLOCK_BLUR, 1.0, central), learned
 
 
 def expected(energy: Energy, basis: Basis, weights: Spectrum) -> Image:

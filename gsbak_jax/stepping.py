@@ -34,7 +34,7 @@ class StepRule:
     angle: Real
     first_step: float
     patient_rounds: int
-    urgent_stride: float = 1.4
+    urgent_stride: float
     wanted_yield: float = 0.65
     annealing_queries: int = 300
     saturating_radius: float = 6.0

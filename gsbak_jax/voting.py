@@ -3,19 +3,23 @@
 import dataclasses
 import enum
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from gsbak_jax import dct
+from gsbak_jax import dct, gradients
+from gsbak_jax.gradients import Hint, Request
+from gsbak_jax.transfer import Transfer
 from querax import Attack, Status, Task, select, when
 from querax.distances import dot, length, unit
 from querax.status import first_status
+from querax.surrogates import as_surrogates
 from querax.types import Count, Flag, Image, Key, Real, Scalar
 
 _FIRST_NOISE, _NOISE_GROWTH, _NOISE_LEVELS, _MOST_NOISE_DRAWS = 0.02, 1.4, 10.3, 500
+_TRANSFER_QUERIES = 6  # With surrogates, so many come before any noise.
 _FIRST_TOLERANCE = 2e-3  # Close enough to show whether scores jump at the boundary.
 _MOST_SEARCH_QUERIES, _MOST_HALVINGS = 16, 3
 _ECHOES = 4  # On a random model, so many of a round's probes repeat its first ones.
@@ -81,15 +85,21 @@ class BoundaryVote(Attack[Search]):
         angle: A round turns the perturbation by about this over the square root of its number.
         probe_share: The length of a probe, as a share of the perturbation's.
         probes: How many a round has.
+        surrogate: Models whose gradients give the first tries, and most of each probe. A
+            vote follows the part with the steeper slope, so a useless model does little harm.
     """
 
     angle: Real = 1.4
     probe_share: Real = 0.15
     probes: int = 30
+    surrogate: Any = None
 
     norm = "l2"
     needs_scores = False
     survives_rounding = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "surrogate", as_surrogates(self.surrogate))
 
     def init(self, task: Task) -> Search:
         offset, one = task.origin - task.source, jnp.float32(1)
@@ -168,7 +178,23 @@ class BoundaryVote(Attack[Search]):
             search.ray.radius,
         )
         deviation = jnp.select([seeking, voting], [growing, probing], 0.0)
-        return task.source + radius * search.direction + deviation * noise
+        centre = task.source + radius * search.direction
+        if not self.surrogate:
+            return centre + deviation * noise
+
+        transfer = Transfer.first(task)
+        transfer = transfer._replace(radius=transfer.radius * 2.0 ** jnp.float32(index))
+        is_transferring = seeking & (index < _TRANSFER_QUERIES)
+        request = select(
+            is_transferring,
+            transfer.request(task, search.direction, index),
+            Request.one(voting, index, 0.8, 3.0, centre),
+        )
+        key, sign_key = jax.random.split(jax.random.fold_in(key, 1))
+        direction = gradients.direction(self.surrogate, request, Hint.none(), task, key)
+        guided = jax.random.rademacher(sign_key, (), jnp.float32) * _root_of_size(task) * direction
+        noise = jnp.where(voting, 0.5 * noise + 0.87 * guided, noise)
+        return centre + jnp.where(is_transferring, transfer.radius * direction, deviation * noise)
 
     def tell(self, search: Search, task: Task, query: Image, answer: Flag) -> Search:
         phase, offset = search.phase, query - task.source
@@ -179,6 +205,8 @@ class BoundaryVote(Attack[Search]):
             votes=search.votes.at[search.answered].set(answer),
             signed_sum=search.signed_sum + sign * probe,
         )
+        if self.surrogate:  # The next try goes on from this one.
+            search = select(phase == Phase.NOISE, search._replace(direction=unit(offset)), search)
         found = search._replace(direction=unit(offset), ray=_towards_the_source(offset))
         search = select((phase == Phase.NOISE) & answer, _entering(Phase.SEARCH, found), search)
         search = select(phase == Phase.SEARCH, self._after_search(search, task, answer), search)
