@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.stats
+import scipy  # It loads `stats`, which takes a second, on first use.
 
 from querax_experiments.report import statistics
 from querax_experiments.report.outcomes import Outcome

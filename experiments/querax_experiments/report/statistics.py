@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
+import scipy  # It loads `stats`, which takes a second, on first use.
 from jaxtyping import Bool, Float
 
 Distances = Float[np.ndarray, " images"]
