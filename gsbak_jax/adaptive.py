@@ -26,6 +26,7 @@ from querax.surrogates import as_surrogates
 from querax.types import Count, Flag, Image, Real, Scalar
 
 _SILENT_ROUNDS_TO_STALL = 10
+_LARGEST_TURN = 0.6  # As a share of the turn that would be best on a flat boundary.
 _GUIDED_PROBES = 8  # A surrogate's gradients are soon out of date, so its rounds are short.
 
 
@@ -267,8 +268,10 @@ class AdaptiveGSBAK(Attack[Search]):
             parts.probe_length.step_share * search.iterate.step, self.shortest_probe
         )
         is_long = (probe_length > usual) & (parts.steps.probes > 3)
-        slopes = (changes - jnp.where(is_long, jnp.mean(changes, where=measured), 0)) / probe_length
-        resolution = parts.probe_length.update(search.resolution, changes, measured, probe_length)
+        # In a fast search that mean is mostly noise.
+        shared = jnp.where(task.noise > 0, 0.3, 1) * jnp.mean(changes, where=measured)
+        slopes = (changes - jnp.where(is_long, shared, 0)) / probe_length
+        resolution = parts.probe_length.update(search.resolution, changes, measured, probe_length, task.noise / search.deficit)
 
         has_atoms = measured
         if guidance is not None:
@@ -294,12 +297,13 @@ class AdaptiveGSBAK(Attack[Search]):
         adapted = parts.steps.adapted(old.step, objective - old.objective, old.promised)
         step = parts.steps.due(adapted, walking, radius, task.queries - parts.steps.probes)
         stride = parts.steps.stride(step)
-        turn = jnp.minimum(stride / jnp.maximum(radius, 1e-12), 1)
-
         direction, slope = parts.directions.ascent(probes, slopes, step)
         if search.guidance is not None:
             gradient = slope * direction + search.guidance.gradient
             direction, slope = unit(gradient), length(gradient)
+            # Surrogates can lead so close to the optimum that the schedule would overshoot it.
+            stride = jnp.where(walking, stride, jnp.minimum(stride, _LARGEST_TURN * slope * radius**2))
+        turn = jnp.minimum(stride / jnp.maximum(radius, 1e-12), 1)
         # The guide's estimate has a memory of its own.
         momentum = self.momentum * (1 - 0.5 * _guided_share(search.guidance))
         velocity = momentum * old.velocity + (1 - momentum) * direction

@@ -16,6 +16,8 @@ from querax.types import Count, Flag, Image, Key, Mask, Real, Scalar
 
 PerProbe = Float[Array, " probes"]
 
+_MOST_DRAWS = 4099  # Larger images repeat them. A prime, so that no two blocks do so alike.
+
 
 class Knowledge(NamedTuple):
     energy: energy.Energy
@@ -74,7 +76,8 @@ class LocalCosines:
         """Returns the directions for a round that will end in a step of this length."""
         noise_key, sign_key = jax.random.split(key)
         priority = energy.expected(knowledge.energy, self.basis, self._low_pass(step))
-        priority *= jnp.exp(self.noise * sample(jax.random.normal, noise_key, priority.shape))
+        draws = sample(jax.random.normal, noise_key, (min(priority.size, _MOST_DRAWS),))
+        priority *= jnp.resize(jnp.exp(self.noise * draws), priority.shape)
         if self.staleness:
             turned = knowledge.travelled - knowledge.probed_at
             priority *= 1.001 - jnp.exp(-turned / self.staleness_angle)

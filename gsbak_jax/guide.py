@@ -47,6 +47,8 @@ class Guide:
         greed: A family's share of the probes grows as this power of its mean squared slope.
         least_share: What each family gets on top of that, to show whether it has improved.
         atoms_prior: The atoms' expected squared slope, as a share of a surrogate's.
+        atoms_bonus: The factor on the atoms' yield. Each of them is new, whereas a surrogate's
+            gradients overlap.
         yield_memory: The share of the families' sums that outlasts a round.
         gradient_memory: The same for the estimate of the gradient.
         trust: The share of a slope's surprise that corrects that estimate.
@@ -59,6 +61,7 @@ class Guide:
     greed: float = 1.5
     least_share: float = 0.03
     atoms_prior: float = 0.15
+    atoms_bonus: float = 2.5
     yield_memory: float = 0.8
     gradient_memory: float = 0.7
     trust: float = 0.83
@@ -86,7 +89,8 @@ class Guide:
         sums, counts = guidance.squared_slopes, guidance.slope_counts
         level = jnp.maximum(jnp.sum(sums) / jnp.maximum(jnp.sum(counts), 1), 1e-30)
         prior = jnp.ones_like(sums).at[ATOMS].set(self.atoms_prior)
-        claims = ((sums / level + 0.7 * prior) / (counts + 0.7)) ** self.greed
+        yields = (sums / level + 0.7 * prior) / (counts + 0.7)
+        claims = yields.at[ATOMS].multiply(self.atoms_bonus) ** self.greed
         shares = claims / jnp.sum(claims) + self.least_share
         return shares / jnp.sum(shares)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from querax import select
 from querax.types import Count, Flag, Real, Scalar
 
 
@@ -38,6 +39,7 @@ class ProbeLength:
         echo_share: The length of an echo, as a share of its probe's.
         tolerance: The largest error of an echo, as a share of the round's typical change.
         lengthened_tolerance: The same for lengthened probes, whose answers bend more.
+        signal_to_noise: The change to aim at, as a multiple of noise that is known.
     """
 
     shortest: Real
@@ -46,6 +48,7 @@ class ProbeLength:
     echo_share: float = 1 / 8
     tolerance: float = 0.25
     lengthened_tolerance: float = 0.55
+    signal_to_noise: float = 7.0
 
     def init(self) -> Resolution:
         zero = jnp.int32(0)
@@ -61,8 +64,12 @@ class ProbeLength:
         changes: Float[Array, " probes"],
         measured: Bool[Array, " probes"],
         length: Scalar,
+        noise: Scalar,
     ) -> Resolution:
-        """Takes a round's changes in the objective. An echo comes last, and repeats the first."""
+        """Takes a round's changes in the objective. An echo comes last, and repeats the first.
+
+        `noise` is the objective's error if the driver has measured it, and else 0.
+        """
         typical = jnp.sqrt(jnp.mean(jnp.square(changes), where=measured))
         error = jnp.abs(changes[-1] - self.echo_share * changes[0])
         tolerance = jnp.where(resolution.is_lengthened, self.lengthened_tolerance, self.tolerance)
@@ -73,9 +80,14 @@ class ProbeLength:
         # Without this, every false alarm would lengthen the probes for good.
         shrinkage = jnp.where(resolution.wants_echo, 0.9, 1)
         shorter = jnp.maximum(shrinkage * resolution.shortest_probe, self.shortest)
-        return Resolution(
+        found = Resolution(
             jnp.where(noisy | coarse, longer, shorter),
             noisy | coarse | (shorter > self.shortest),
             jnp.where(noisy, 0, resolution.clean_rounds + (~silent).astype(jnp.int32)),
             jnp.where(silent & at_longest, resolution.silent_rounds + 1, 0),
         )
+        # Known noise needs no echoes.
+        factor = jnp.clip(jnp.sqrt(self.signal_to_noise * noise / typical), 0.7, 1.6)
+        fitted = jnp.maximum(factor * length, self.shortest)
+        known = Resolution(fitted, jnp.asarray(False), jnp.int32(4), found.silent_rounds)
+        return select(noise > 0, known, found)

@@ -12,11 +12,13 @@ from querax.answers import to_logits
 from querax.control import when
 from querax.distances import unit
 from querax.models import JaxModel, as_model
+from querax.precision import has_tensor_cores
 from querax.settings import require_integer
 from querax.types import Count, Image, Key, Scalar, Scores
 
 # In pixels, for an image of 224x224. It falls with the square root of the side.
 _LARGEST_SHIFT = 6
+_LOSS_SCALE = 256  # Keeps gradients from underflowing in float16.
 
 
 @functools.partial(
@@ -48,8 +50,7 @@ class Surrogate:
         assert isinstance(model, JaxModel)
         if self.input_shape is not None:
             image = jax.image.resize(image, self.input_shape, "bilinear")
-        # This leaves out the full precision that a model under test is given.
-        scores = model.apply(model.params, image[None]).ravel().astype(jnp.float32)
+        scores = model(image[None]).ravel().astype(jnp.float32)
         return scores if model.outputs == "logits" else to_logits(scores, model.outputs)
 
     def classes(self, image: Image) -> int:
@@ -58,7 +59,7 @@ class Surrogate:
 
     def gradient(self, objective: Callable[[Scores], Scalar], image: Image) -> Image:
         """Returns the gradient of a function of the logits, scaled to length 1, or else 0."""
-        gradient = jax.grad(lambda image: objective(self(image)))(image)
+        gradient = jax.grad(lambda image: _LOSS_SCALE * objective(self(image)))(image)
         gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
         # The square of a tiny gradient would underflow.
         return unit(gradient / jnp.maximum(jnp.max(jnp.abs(gradient)), 1e-30))
@@ -95,6 +96,8 @@ def _as_surrogate(given: Any) -> Surrogate:
     model = as_model(given.model)
     if not isinstance(model, JaxModel) or model.outputs == "labels":
         raise ValueError("a surrogate must be a JAX model that gives scores, for their gradient")
+    if has_tensor_cores(jax.devices()[0]):
+        model = model.fast()
     if (shape := given.input_shape or getattr(given.model, "input_shape", None)) is None:
         return Surrogate(model)
     require_integer("input_shape", shape, minimum=1)
