@@ -30,7 +30,7 @@ from querax_experiments.report.outcomes import read_runs
 from querax_experiments.runs.store import RunFolder
 
 INTERFACES = ("run", "step", "host", "command", "incremental")
-_PEERS = ("Pointwise", "HopSkipJump", "Square", "SimBA")
+_PEERS = ("Pointwise", "HopSkipJump", "Square", "SquareLinf", "SimBA")
 # The functions are named in text, so that only the tables that need PyTorch import it.
 TABLES = {
     "throughput": "speed:throughput",

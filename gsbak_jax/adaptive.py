@@ -271,7 +271,9 @@ class AdaptiveGSBAK(Attack[Search]):
         # In a fast search that mean is mostly noise.
         shared = jnp.where(task.noise > 0, 0.3, 1) * jnp.mean(changes, where=measured)
         slopes = (changes - jnp.where(is_long, shared, 0)) / probe_length
-        resolution = parts.probe_length.update(search.resolution, changes, measured, probe_length, task.noise / search.deficit)
+        resolution = parts.probe_length.update(
+            search.resolution, changes, measured, probe_length, task.noise / search.deficit
+        )
 
         has_atoms = measured
         if guidance is not None:
@@ -302,7 +304,9 @@ class AdaptiveGSBAK(Attack[Search]):
             gradient = slope * direction + search.guidance.gradient
             direction, slope = unit(gradient), length(gradient)
             # Surrogates can lead so close to the optimum that the schedule would overshoot it.
-            stride = jnp.where(walking, stride, jnp.minimum(stride, _LARGEST_TURN * slope * radius**2))
+            stride = jnp.where(
+                walking, stride, jnp.minimum(stride, _LARGEST_TURN * slope * radius**2)
+            )
         turn = jnp.minimum(stride / jnp.maximum(radius, 1e-12), 1)
         # The guide's estimate has a memory of its own.
         momentum = self.momentum * (1 - 0.5 * _guided_share(search.guidance))

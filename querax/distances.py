@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 
 from querax import pixels
-from querax.levels import round_image
+from querax.levels import round_image, snap_to_level
 from querax.settings import require_choice
 from querax.types import Image, Real, Scalar
 
@@ -74,7 +74,7 @@ class _LargestChange(Distance):
     name = "linf"
 
     def between(self, image: Image, source: Image) -> Scalar:
-        return jnp.max(jnp.abs(image - source))
+        return snap_to_level(jnp.max(jnp.abs(image - source)))
 
     def project(self, image: Image, source: Image, radius: Real) -> Image:
         return jnp.clip(jnp.clip(image, source - radius, source + radius), 0, 1)

@@ -80,6 +80,7 @@ class SparseEvo(Attack[Search]):
 
     norm = "l0"
     needs_scores = False
+    survives_float16 = True
     survives_rounding = True
 
     def __post_init__(self) -> None:

@@ -32,10 +32,25 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(attack or item.path.stem))
 
 
+def rough_logits(images):
+    """A surrogate for the toys, whose slopes are off by an amount that depends on the image."""
+    import toys  # It starts JAX, so it cannot come before the number of devices is set.
+
+    pixels = images.reshape(len(images), -1, 1) - 0.5
+    slopes, waves = (toys.weights(seed=seed)[None].astype("float32") for seed in (1, 3))
+    return (pixels * slopes + jax.numpy.sin(9 * pixels * waves) / 9).sum(axis=1)
+
+
 # The baselines' lengths are set for 224x224 images, and the toys have 8x8.
 TOY_SETTINGS = {
     "square": {"radius": 1.0, "schedule_queries": 1000},
+    "gfcs": {
+        "surrogate": (rough_logits, lambda images: rough_logits(0.9 * images)),
+        "radius": 1.5,
+        "step_size": 0.1,
+    },
     "fmn": {"steps": 500},
+    "square_linf": {"radius": 0.08, "first_area": 0.3, "schedule_queries": 10_000},
     "brusle": {"pixels": 24},
     "simba": {"step_size": 0.05},
     "ppba": {"step_size": 0.005},

@@ -38,7 +38,9 @@ def through(stages: Sequence[Stage], features: Features) -> Features:
 
 def parameter(tensors: Any) -> nnx.Param:
     """Returns a float32 parameter that holds one tensor, or a list of them."""
-    return nnx.Param(jax.tree.map(lambda tensor: jax.device_put(tensor.astype(np.float32)), tensors))
+    return nnx.Param(
+        jax.tree.map(lambda tensor: jax.device_put(tensor.astype(np.float32)), tensors)
+    )
 
 
 def linear(

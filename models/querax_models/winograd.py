@@ -15,7 +15,9 @@ _KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 
 
 def transform_kernel(kernel: Float[np.ndarray, "3 3 i o"]) -> Float[np.ndarray, "16 i o"]:
     """Returns one channel-mixing matrix for each position of a 4x4 tile."""
-    tile = np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM).astype(kernel.dtype) @ kernel.reshape(9, -1)
+    tile = np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM).astype(kernel.dtype) @ kernel.reshape(
+        9, -1
+    )
     return tile.reshape(16, *kernel.shape[2:])
 
 

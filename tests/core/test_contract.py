@@ -12,7 +12,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import querax
 import toys
-from gsbak_jax.baselines import FMN
+from gsbak_jax import AutoLinf
+from gsbak_jax.baselines import FMN, RayS
 from querax import Status, loop
 from sparseevo_jax.baselines import L0HSJA
 
@@ -99,7 +100,7 @@ def test_ids_and_keys_decide_the_randomness(attack):
     images = IMAGES[[1, 1, 1, 1]]
     first, twin, *others = run(attack, images=images, ids=["a", "a", "b", 7]).adversarial
     np.testing.assert_array_equal(first, twin)
-    is_random = not isinstance(attack, FMN)
+    is_random = not isinstance(attack, FMN | RayS)
     assert any(np.any(other != first) for other in others) == is_random
     rekeyed = run(attack, key=jax.random.key(1))
     assert np.any(run(attack).adversarial != rekeyed.adversarial) == is_random
@@ -133,6 +134,9 @@ def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promoti
 def test_stop_at_ends_each_image_at_its_first_result_within_that_distance(attack):
     full = run(attack)
     result = run(attack, stop_at=(enough := float(np.sort(full.distance)[2])))
+    if isinstance(attack, AutoLinf):  # It aims at that distance, so its search is another one.
+        full = result
+        assert np.sum(result.status == Status.CLOSE_ENOUGH) >= 2
     for image in range(4):
         within = (full.history.image == image) & (full.history.distance <= enough)
         assert (result.status[image] == Status.CLOSE_ENOUGH) == within.any()

@@ -117,7 +117,8 @@ def begin(request: Request) -> Manifest:
 def _draft(request: Request, is_random: bool) -> Manifest:
     """Returns the plan, without what the checks will find."""
     settings, model = request.settings, request.classifier.model
-    batch_size = request.batch_size or memory.default_batch_size(settings.image_shape)
+    devices = memory.devices_of(model)
+    batch_size = request.batch_size or memory.default_batch_size(settings.image_shape, devices)
     memory.require_room_for_images(min(batch_size, len(request.hashes)), settings.image_shape)
     sources, unreadable, unanswered = _survey(request, batch_size, is_random)
     image = _first_answered(request, sources)
