@@ -12,9 +12,10 @@ from jaxtyping import Array
 from querax.answers import Outputs, to_logits
 from querax.attack import Attack
 from querax.compiling import compiled
+from querax.convolutions import in_usual_order
 from querax.goals import Goal
 from querax.models import HostModel, Model
-from querax.types import Scalar
+from querax.types import Images, Scalar
 
 
 class ModelFailure(RuntimeError):
@@ -57,10 +58,13 @@ def consult(
     if not isinstance(model, HostModel):
         if not attack.needs_gradient:
             return model(queries), None
-        output, pull_back = jax.vjp(model, queries)
-        return output, pull_back(
-            _output_gradient(attack, output, goals, scales, outputs=model.outputs)
-        )[0]
+
+        def with_gradient(queries: Images) -> tuple[Array, Images]:
+            output, pull_back = jax.vjp(model, queries)
+            slopes = _output_gradient(attack, output, goals, scales, outputs=model.outputs)
+            return output, pull_back(slopes)[0]
+
+        return in_usual_order(with_gradient, queries)
 
     if isinstance(queries, jax.core.Tracer):
         raise ValueError("a HostModel cannot be traced: use `run`, or `ask` and `tell`")

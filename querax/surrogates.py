@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from querax.answers import to_logits
 from querax.control import when
+from querax.convolutions import in_usual_order
 from querax.distances import unit
 from querax.models import JaxModel, as_model
 from querax.precision import has_tensor_cores
@@ -59,7 +60,7 @@ class Surrogate:
 
     def gradient(self, objective: Callable[[Scores], Scalar], image: Image) -> Image:
         """Returns the gradient of a function of the logits, scaled to length 1, or else 0."""
-        gradient = jax.grad(lambda image: _LOSS_SCALE * objective(self(image)))(image)
+        gradient = in_usual_order(jax.grad(lambda x: _LOSS_SCALE * objective(self(x))), image)
         gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
         # The square of a tiny gradient would underflow.
         return unit(gradient / jnp.maximum(jnp.max(jnp.abs(gradient)), 1e-30))

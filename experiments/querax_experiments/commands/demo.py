@@ -1,8 +1,10 @@
 """usage: querax demo [--budget=N] [--out=FILE]
 
-Attacks a photograph on a pretrained ResNet-18, first from scores and then from labels alone.
+Attacks a photograph on a pretrained ResNet-18, from scores, from scores with a surrogate
+model, and from labels alone.
 """
 
+import math
 from pathlib import Path
 
 import jax
@@ -14,6 +16,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import querax
+import querax_models
 from gsbak_jax import AdaptiveGSBAK
 from querax.levels import LEVELS
 from querax_experiments.data.classes import short_name
@@ -22,15 +25,14 @@ from querax_experiments.report import curves, gallery
 from querax_experiments.runs.classifier import load_classifier, top_labels
 from sparseevo_jax import AdaptiveSparseEvo
 
-_ATTACKS: dict[str, querax.Attack] = {
-    "from scores": AdaptiveGSBAK(),
-    "from labels": AdaptiveSparseEvo(),
-}
-
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
-        "budget", 800, "Queries for each attack.", lower_bound=1, flag_values=values
+        "budget",
+        600,
+        "Queries for an attack; a quarter with a surrogate.",
+        lower_bound=1,
+        flag_values=values,
     )
     flags.DEFINE_string("out", "querax-demo.png", "The picture to write.", flag_values=values)
 
@@ -51,9 +53,15 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
 
     label, name = classify(source)
     print(f'ResNet-18 labels the photograph "{name}".', flush=True)
-    goal, key, budget = querax.untargeted([label]), jax.random.key(0), values.budget
+    goal, key = querax.untargeted([label]), jax.random.key(0)
+    guided = AdaptiveGSBAK(surrogate=querax_models.load("vit_tiny"))
+    runs: dict[str, tuple[querax.Attack, int]] = {
+        "from scores": (AdaptiveGSBAK(), values.budget),
+        "with a surrogate": (guided, math.ceil(values.budget / 4)),
+        "from labels": (AdaptiveSparseEvo(), values.budget),
+    }
     panels = []
-    for knowledge, attack in _ATTACKS.items():
+    for knowledge, (attack, budget) in runs.items():
         title = f"{type(attack).__name__}, {knowledge}"
         with tqdm(total=budget, desc=title, unit="query", leave=False, disable=None) as bar:
             session = querax.Session(attack, model, source[None], goal, key=key, budget=budget)
@@ -63,12 +71,15 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
             distance = gallery.describe_distance(attack.distance.name, result.distance[0])
             outcome = f'"{classify(image)[1]}", {distance}'
         print(f"{title}: {outcome}, {result.queries[0]} queries.", flush=True)
+        title += f"\n{result.queries[0]} queries"
         difference = gallery.magnified_difference(attack.distance.name, source, image)
         panels += [(source, f'source\n"{name}"'), (image, f"{title}\n{outcome}"), difference]
 
     with matplotlib.rc_context(curves.STYLE):
-        figure = Figure(figsize=(9, 7))
-        for axes, (picture, caption) in zip(figure.subplots(2, 3).flat, panels, strict=True):
+        figure = Figure(figsize=(9, 10.5))
+        for axes, (picture, caption) in zip(
+            figure.subplots(len(runs), 3).flat, panels, strict=True
+        ):
             axes.imshow(np.clip(picture, 0, 1), interpolation="nearest")
             axes.set_title(caption)
             axes.set_axis_off()
