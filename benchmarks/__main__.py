@@ -33,7 +33,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--suites", default="", help="A regular expression that picks files of their results.")
     add("--reference", type=Path, default=Path(__file__).parent / "reference", help="Their folder.")
     add("--store", type=Path, default="runs/benchmarks", help="Where the runs are kept.")
-    add("--figure", type=Path, help="For comparison: where to draw distance against queries.")
+    add("--figure", type=Path, help="For distances: where to draw distance against queries.")
     add("--seconds", type=float, default=4, help="About how long a timing without --budget lasts.")
     add("--interface", action="append", choices=speed.INTERFACES, help="The default is run.")
     options, passed_on = parser.parse_known_args(arguments)

@@ -3,15 +3,12 @@
 import functools
 from collections.abc import Iterator
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
-from benchmarks import problems, ratios, runs
+from benchmarks import figure, problems, ratios, runs
 from benchmarks.data import Options
 from benchmarks.ratios import Curves
 from benchmarks.tables import Row, cell
-from querax_experiments.report import curves
 
 # Where an attack has several runs, each image takes its best.
 _ATTACKS = {
@@ -36,7 +33,7 @@ def table(options: Options) -> Iterator[Row]:
     goals = {"Targeted" if "--goal=targeted" in p.flags else "Untargeted": p for p in chosen[::-1]}
     if len(goals) < len(chosen):
         raise ValueError("comparison takes one suite of each goal: try --suites=sparseevo_resnet20")
-    panels: dict[tuple[str, str], dict[str, Curves]] = {}
+    panels: figure.Panels = {}
     for name, attacks in ({a: [a] for a in options.attack} if options.attack else _ATTACKS).items():
         row = {}
         for goal, problem in goals.items():
@@ -49,22 +46,4 @@ def table(options: Options) -> Iterator[Row]:
                 row[f"{goal}, {queries}"] = f"{cell(float(median))} ({solved})"
         yield {"Attack": name, "Distance": distance} | row
     if options.figure:
-        with matplotlib.rc_context(curves.STYLE):
-            _draw(panels).savefig(options.figure, dpi=110)
-
-
-def _draw(panels: dict[tuple[str, str], dict[str, Curves]]) -> Figure:
-    figure = Figure(figsize=(10, 6.5))
-    for index, ((distance, goal), attacks) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(2, 2, index, title=goal, xscale="log", yscale="log")
-        axes.set_prop_cycle(color=curves.COLOURS)
-        for name, best in attacks.items():
-            axes.plot(best.columns[10:], np.median(best, axis=0)[10:], label=name)
-        axes.set(
-            xlim=(10, best.columns[-1]), xlabel="queries", ylabel=f"median {distance} distance"
-        )
-        curves.label_plainly(axes.xaxis)
-        curves.label_plainly(axes.yaxis)
-        if goal == "Targeted":
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
+        figure.draw(panels, options.figure)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from benchmarks import problems, ratios, runs
+from benchmarks import figure, problems, ratios, runs
 from benchmarks.data import Options
 from benchmarks.ratios import Curves
 from benchmarks.tables import Row
@@ -49,6 +49,7 @@ def _pairs(
 ) -> Iterator[tuple[Row, Curves, Curves]]:
     if options.model and not (options.attack and options.baseline):
         raise ValueError("--model needs --attack and --baseline")
+    panels: figure.Panels = {}
     for problem in problems.load(options):
         theirs = problem.authors
         if options.baseline or theirs is None:
@@ -57,7 +58,11 @@ def _pairs(
             ours = runs.measure(options, attack, problem.flags, problem.cases)
             if ours.columns.name != theirs.columns.name:
                 raise ValueError(f"{attack} and the baseline of {problem.name} differ in distance")
+            panel = panels.setdefault((ours.columns.name.upper(), problem.name), {})
+            panel |= {options.baseline or "the authors' code": theirs, attack: ours}
             yield {"Problem": problem.name, "Attack": attack}, ours, theirs
+    if options.figure:
+        figure.draw(panels, options.figure)
 
 
 def _compare(ours: Curves, theirs: Curves) -> Row:
