@@ -43,7 +43,7 @@ def _attack(peer: str, network: Any, load: Workload, rows: Any, budget: int, rac
     if peer in ("Pointwise", "HopSkipJump"):
         return _with_foolbox(peer, network, load, rows, racing)
     kind: Any = evasion.SquareAttack
-    settings = {"norm": 2, "eps": 1.5 if racing else 0.6, "p_init": 0.1}
+    settings: dict[str, Any] = {"norm": 2, "eps": 1.5 if racing else 0.6, "p_init": 0.1}
     if peer == "SquareLinf":
         settings = {"norm": "inf", "eps": 4 / 255, "p_init": 0.05}
     if peer == "SimBA":

@@ -6,50 +6,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from gsbak_jax import transfer
+from gsbak_jax import guided
 from gsbak_jax.atoms import Basis
 from gsbak_jax.climbing import within_mask
 from gsbak_jax.cosines import Knowledge, LocalCosines, Probes
-from gsbak_jax.gradients import Hint
 from gsbak_jax.guide import ATOMS, Guidance, Guide
 from gsbak_jax.probe_length import ProbeLength, Resolution
-from gsbak_jax.rounds import Heard, Round, class_weights
+from gsbak_jax.rounds import Heard, Round
+from gsbak_jax.search import Iterate, Search
 from gsbak_jax.stepping import BoundaryHolder, StepRule
 from querax import Answer, Attack, Status, Task, select, when
-from querax.distances import dot, length, unit
-from querax.levels import round_image
+from querax.distances import length, unit
 from querax.settings import require_between, require_choice, require_positive
 from querax.status import first_status
 from querax.surrogates import as_surrogates
-from querax.types import Count, Flag, Image, Real, Scalar
+from querax.types import Count, Image, Real, Scalar
 
 _SILENT_ROUNDS_TO_STALL = 10
 _LARGEST_TURN = 0.6  # As a share of the turn that would be best on a flat boundary.
 _GUIDED_PROBES = 8  # A surrogate's gradients are soon out of date, so its rounds are short.
-
-
-class Iterate(NamedTuple):
-    """Where the search stands, and how it came there."""
-
-    point: Image
-    previous: Image  # The last point that had scores.
-    velocity: Image
-    step: Scalar
-    objective: Scalar  # At `previous`, in units of the deficit.
-    promised: Scalar  # The gain that the slopes there predicted.
-    walking: Flag  # Whether no centre has been adversarial yet.
-    scout_length: Scalar
-
-
-class Search(NamedTuple):
-    iterate: Iterate
-    round: Round
-    knowledge: Knowledge
-    resolution: Resolution
-    deficit: Scalar  # The margin that the source lacks, which sets the scale of scores.
-    guidance: Guidance | None  # None without surrogates.
 
 
 class Parts(NamedTuple):
@@ -116,7 +93,7 @@ class AdaptiveGSBAK(Attack[Search]):
         values = min(basis.side, height) * min(basis.side, width) * channels
         shortest = jnp.maximum(self.shortest_probe, task.quantize * 0.6 * math.sqrt(values) / 255)
         # Gradients are spread over the whole image, so their slopes last longer than atoms'.
-        angle = self.angle * (1 + 0.7 * _guided_share(guidance))
+        angle = self.angle * (1 + 0.7 * guided.share(guidance))
         first_step = 0.029 * size ** (0.47 if self.surrogate else 0.65)
         return Parts(
             LocalCosines(
@@ -167,13 +144,13 @@ class AdaptiveGSBAK(Attack[Search]):
 
     def hear_source(self, search: Search, task: Task, answer: Answer) -> Search:
         deficit = jnp.maximum(answer.clearance - answer.margin, 1e-30)
-        search = _with_hint(search._replace(deficit=deficit), task, answer)
+        search = guided.with_hint(search._replace(deficit=deficit), task, answer)
         return search._replace(round=search.round.after(answer, task.goal, deficit))
 
     def resume(self, search: Search, task: Task, image: Image, answer: Answer) -> Search:
         iterate = search.iterate._replace(point=image, previous=image, walking=jnp.asarray(False))
         resolution = search.resolution._replace(silent_rounds=jnp.int32(0))
-        if (guidance := _with_hint(search, task, answer).guidance) is not None:
+        if (guidance := guided.with_hint(search, task, answer).guidance) is not None:
             guidance = guidance._replace(rounds=jnp.maximum(guidance.rounds, 2))
         search = self._plan(task, iterate, search.knowledge, resolution, search.deficit, guidance)
         return search._replace(round=search.round.after(answer, task.goal, search.deficit))
@@ -202,66 +179,35 @@ class AdaptiveGSBAK(Attack[Search]):
         if guidance is None:
             return search
         key = jax.random.fold_in(task.key, 1)
-        return search._replace(guidance=parts.guide.plan(guidance, key, _measured(search)))
+        return search._replace(guidance=parts.guide.plan(guidance, key, search.measured()))
 
     def ask(self, search: Search, task: Task) -> Image:
         parts, place = self._parts(task), search.round.answered - 1
-        is_scout, is_echo = _stand_ins(search, place)
+        is_scout, is_echo = search.stand_ins(place)
         share = jnp.where(is_echo, parts.probe_length.echo_share, 1.0)
         share = jnp.where((place < 0) | is_scout, 0, share)
         index = jnp.where(is_echo, 0, jnp.maximum(place, 0))
         probe = parts.directions.probe(
             search.round.probes, index, share * search.round.probe_length
         )
-        point, centre = search.iterate.point, _centre(search, task)
-        query = jnp.where(
-            is_scout, task.source + search.round.scout * (point - task.source), centre + probe
-        )
-        if (guidance := search.guidance) is None:
-            return query
-
-        is_guided = (share > 0) & (guidance.is_transferring | (guidance.families[index] != ATOMS))
-        index = jnp.where(guidance.is_transferring, jnp.maximum(place, 0), index)
-        direction = parts.guide.direction(guidance, task, point, index, is_guided)
-        transferred = task.source + guidance.transfer.radius * direction
-        probed = centre + share * _dense_probe(search, task, direction)
-        return jnp.where(is_guided, jnp.where(guidance.is_transferring, transferred, probed), query)
+        scout = task.source + search.round.scout * (search.iterate.point - task.source)
+        query = jnp.where(is_scout, scout, search.centre(task) + probe)
+        if self.surrogate:
+            return guided.ask(parts.guide, search, task, query, index, share)
+        return query
 
     def tell(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
         search = search._replace(round=search.round.after(answer, task.goal, search.deficit))
+        if self.surrogate:
+            search = guided.tell(self._parts(task).guide, search, task, query, answer)
         # Rounds have one length, so a batch ends them together and pays for this once a round.
         has_ended = search.round.answered == self.round_size(task.source.shape)
-        if search.guidance is not None:
-            search = self._tell_guide(search, task, query, answer)
-            # Probes are asked together, so a hint must not change in the middle of them.
-            is_due = answer.valid & (has_ended | search.guidance.is_transferring)  # type: ignore[union-attr]
-            search = select(is_due, _with_hint(search, task, answer), search)
         return when(task.if_heard(has_ended), self._end_round, search, task)
-
-    def _tell_guide(self, search: Search, task: Task, query: Image, answer: Answer) -> Search:
-        guidance, heard, index = search.guidance, search.round.heard, search.round.answered - 2
-        assert guidance is not None
-        progress = jnp.where(answer.valid, 1 + heard.objective[index + 1] / search.deficit, 2)
-        transferred = search._replace(
-            iterate=search.iterate._replace(point=query),
-            guidance=guidance._replace(
-                transfer=guidance.transfer.after(task, progress, answer.adversarial)
-            ),
-        )
-        counts = (index >= 0) & _measured(search)[index] & (guidance.families[index] != ATOMS)
-        probe, change = query - _centre(search, task), heard.changes(search.deficit)[index]
-        probed = search._replace(
-            guidance=self._parts(task).guide.hear(guidance, probe, change, counts)
-        )
-        return select(guidance.is_transferring, transferred, probed)
 
     def _end_round(self, search: Search, task: Task) -> Search:
         parts, guidance = self._parts(task), search.guidance
-        heard, probe_length, measured = (
-            search.round.heard,
-            search.round.probe_length,
-            _measured(search),
-        )
+        heard, probe_length = search.round.heard, search.round.probe_length
+        measured = search.measured()
         changes = heard.changes(search.deficit)  # From here on, scores are in its units.
         # The signs are random, so what long probes share is curvature and the centre's rounding.
         usual = jnp.maximum(
@@ -283,7 +229,7 @@ class AdaptiveGSBAK(Attack[Search]):
         iterate = iterate._replace(scout_length=_next_scout(search, task))
         knowledge = parts.directions.learn(search.knowledge, probes, slopes, turn)
         if guidance is not None:
-            iterate = self._after_transfer(search, task, iterate, slopes)
+            iterate = guided.next_iterate(search, task, self._at_source(task), iterate, slopes)
             resolution = select(guidance.is_transferring, search.resolution, resolution)
             guidance = parts.guide.learn(guidance, slopes, measured & ~guidance.is_transferring)
         return self._plan(task, iterate, knowledge, resolution, search.deficit, guidance)
@@ -309,7 +255,7 @@ class AdaptiveGSBAK(Attack[Search]):
             )
         turn = jnp.minimum(stride / jnp.maximum(radius, 1e-12), 1)
         # The guide's estimate has a memory of its own.
-        momentum = self.momentum * (1 - 0.5 * _guided_share(search.guidance))
+        momentum = self.momentum * (1 - 0.5 * guided.share(search.guidance))
         velocity = momentum * old.velocity + (1 - momentum) * direction
         walked = within_mask(perturbation + stride * velocity, task)
         turned = within_mask(walked - parts.directions.outdated(probes, perturbation), task)
@@ -320,25 +266,6 @@ class AdaptiveGSBAK(Attack[Search]):
         # Probes around a point without scores tell nothing, so the step to it is undone.
         return select(centre.valid, new, old._replace(point=old.previous)), turn
 
-    def _after_transfer(
-        self, search: Search, task: Task, moved: Iterate, slopes: Float[Array, " probes"]
-    ) -> Iterate:
-        """Goes on from the transferred perturbation, unless a round of probes shows it useless."""
-        guidance, heard, first = search.guidance, search.round.heard, self._at_source(task)
-        assert guidance is not None
-        perturbation, has_arrived = search.iterate.point - task.source, jnp.any(heard.adversarial)
-        longest = jnp.where(has_arrived, jnp.inf, 2 * transfer.usual_radius(task))
-        radius = jnp.minimum(guidance.transfer.radius, longest)
-        point = jnp.clip(task.source + radius * unit(perturbation), 0, 1)
-        handed_over = first._replace(point=point, walking=~has_arrived, scout_length=2 * radius)
-
-        gain = 1 + heard.objective[0] / search.deficit
-        typical_slope = jnp.sqrt(jnp.mean(jnp.square(slopes), where=_measured(search)))
-        # A walk keeps little of it. A success may lie as far away as noise would have to.
-        least_slope = jnp.where(moved.walking, 1, 2.5) * typical_slope
-        is_useless = (guidance.rounds == 1) & (gain < least_slope * length(perturbation))
-        return select(guidance.is_transferring, handed_over, select(is_useless, first, moved))
-
     def status(self, search: Search) -> Count:
         stalled = search.resolution.silent_rounds >= _SILENT_ROUNDS_TO_STALL
         return first_status((stalled, Status.STALLED))
@@ -348,46 +275,8 @@ def _relative_size(shape: tuple[int, ...]) -> float:
     return max(shape[0] * shape[1] / 32**2, 1)
 
 
-def _stand_ins(search: Search, index: Array) -> tuple[Array, Array]:
-    """Says whether the scout, or the echo, takes the place of the probe with this index."""
-    last = len(search.round.heard.valid) - 2
-    is_scout = (search.round.scout > 0) & (index == last - 1)
-    return is_scout, search.resolution.wants_echo & (index == last) & (last > 0)
-
-
-def _measured(search: Search) -> Bool[Array, " probes"]:
-    """Marks the places of a round that hold a probe of their own."""
-    places = jnp.arange(len(search.round.heard.valid) - 1, dtype=jnp.int32)
-    return ~jnp.logical_or(*_stand_ins(search, places))
-
-
-def _centre(search: Search, task: Task) -> Image:
-    point = search.iterate.point
-    return round_image(point, task.source) if task.quantize else point
-
-
 def _next_scout(search: Search, task: Task) -> Scalar:
     """Shortens a scout that succeeded, and lengthens one that failed."""
     factor = jnp.where(search.round.heard.adversarial[-2], 0.6, 2)
     factor = jnp.where(search.round.scout > 0, factor, 1)
     return jnp.minimum(factor * search.iterate.scout_length, math.sqrt(task.source.size))
-
-
-def _dense_probe(search: Search, task: Task, direction: Image) -> Image:
-    """After the walk the holder sets the radius, so only slopes across the perturbation count."""
-    outwards = jnp.where(search.iterate.walking, 0, unit(search.iterate.point - task.source))
-    direction = unit(direction - dot(direction, outwards) * outwards)
-    # Rounding to 8 bits keeps only the values that move by half a level.
-    shortest = 3 / 255 / jnp.maximum(jnp.max(jnp.abs(direction)), 1e-12) if task.quantize else 0
-    return jnp.maximum(search.round.probe_length, shortest) * direction
-
-
-def _guided_share(guidance: Guidance | None) -> Real:
-    return 0.0 if guidance is None else jnp.mean(guidance.families != ATOMS, dtype=jnp.float32)
-
-
-def _with_hint(search: Search, task: Task, answer: Answer) -> Search:
-    if search.guidance is None:
-        return search
-    hint = Hint.of(class_weights(answer.logits, task.goal, search.deficit))
-    return search._replace(guidance=search.guidance._replace(hint=hint))

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from gsbak_jax import voting
-from gsbak_jax.adaptive import AdaptiveGSBAK, Search
+from gsbak_jax.adaptive import AdaptiveGSBAK
+from gsbak_jax.search import Search
 from querax import Attack, Task
 from querax.portfolio import Portfolio
 from querax.surrogates import as_surrogates

@@ -44,7 +44,7 @@ class Request(NamedTuple):
     calls `direction` in one place.
 
     Attributes:
-        count: How many gradients to add up.
+        steps: How many gradients to add up.
         first: The number of the surrogate that gives the first. They then take turns.
         blur: The deviation of the Gaussian that smooths each, in pixels at 224x224.
         variety: The weight of a random mix of classes, beside the goal's weight of 1.
@@ -54,7 +54,7 @@ class Request(NamedTuple):
         weight: The length that each adds.
     """
 
-    count: Count
+    steps: Count
     first: Count
     blur: Real
     variety: Real
@@ -77,7 +77,7 @@ def direction(
     def add_one(carry: tuple[Count, Image]) -> tuple[Count, Image]:
         done, total = carry
         point = request.point + request.reach / jnp.maximum(length(total), 1) * total
-        turn = jnp.where(done < request.count, (request.first + done) % len(surrogates), -1)
+        turn = jnp.where(done < request.steps, (request.first + done) % len(surrogates), -1)
         about = hint, task.goal, request.variety, jax.random.fold_in(key, done)
         gradient = _blurred(in_turn(surrogates, turn, _gradient, point.clip(0, 1), *about), blur)
         # Models agree best where the gradient is strongest.
@@ -85,7 +85,7 @@ def direction(
         return done + 1, total + request.weight * unit(within_mask(gradient * energy**0.25, task))
 
     first, inputs = (jnp.int32(0), request.start), (surrogates, request, hint, task)
-    return unit(repeat(lambda carry: carry[0] < request.count, add_one, first, inputs)[1])
+    return unit(repeat(lambda carry: carry[0] < request.steps, add_one, first, inputs)[1])
 
 
 def _gradient(

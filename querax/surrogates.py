@@ -92,8 +92,9 @@ def as_surrogates(setting: Any) -> tuple[Surrogate, ...]:
 
 def _as_surrogate(given: Any) -> Surrogate:
     given = given if isinstance(given, Surrogate) else Surrogate(given)
-    if isinstance(given.model, str):
-        raise ValueError(f"a surrogate is a model, such as querax_models.load({given.model!r})")
+    if not callable(given.model):
+        example = "querax_models.load('resnet18')"
+        raise ValueError(f"a surrogate is a model, such as {example}, not {given.model!r}")
     model = as_model(given.model)
     if not isinstance(model, JaxModel) or model.outputs == "labels":
         raise ValueError("a surrogate must be a JAX model that gives scores, for their gradient")

@@ -103,8 +103,6 @@ def test_a_fast_run_stores_and_prints_its_confirming_queries(tmp_path, capsys):
     assert commands.attack(images, run, "--model=toys:jax_model", "--precision=fast") == 0
     confirming = commands.read_run(run).confirming_queries.astype(int)
     assert confirming.min() > 0
-    (job,) = json.loads((run / "run.json").read_text())["jobs"]
-    assert job["confirming_queries"] == confirming.sum()
     printed = " ".join(capsys.readouterr().out.split())
     assert f"full precision took {confirming.sum():,} queries" in printed
     assert commands.attack(images, run, "--model=toys:jax_model") == commands.verify(run) == 0

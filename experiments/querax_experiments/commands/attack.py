@@ -128,7 +128,6 @@ def execute(values: flags.FlagValues, folder: RunFolder, shard: int, shard_count
                 folder.save_plan(plan)
         print(tables.describe_run(plan), *_surrogates_used(plan), sep="\n", flush=True)
         runner.finish(request, plan, groups, values.checkpoint_seconds)
-        folder.count_confirming_queries()
 
 
 def _surrogates_used(plan: Manifest) -> list[str]:

@@ -104,8 +104,9 @@ def overview(group: Group) -> Figure:
         dataclasses.replace(o, budgets=[o.budget if o.white_box else budget]) for o in group
     ]
     # The most telling threshold is the one that splits the images most evenly.
+    shared = min(group, key=lambda outcome: len(outcome.thresholds)).thresholds
     threshold = min(
-        min((outcome.thresholds for outcome in group), key=len),
+        shared,
         key=lambda limit: abs(np.sum(2 * group[0].fooled(budget, limit) - 1)),
     )
     plots: list[Plot] = [

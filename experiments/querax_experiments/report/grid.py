@@ -10,8 +10,16 @@ from querax_experiments.report.outcomes import Group, Outcome, grouped
 
 # The thresholds that papers usually quote, for images like CIFAR-10's and like ImageNet's.
 _USUAL_LINF = [levels / wording.GREY_LEVELS for levels in (2, 4, 8)]
-_USUAL_FOR_SMALL = {"l2": [0.25, 0.5, 1], "l0": [1, 5, 10], "linf": _USUAL_LINF}
-_USUAL_FOR_LARGE = {"l2": [1, 2, 4], "l0": [10, 50, 100], "linf": _USUAL_LINF}
+_USUAL_FOR_SMALL: dict[str, list[float]] = {
+    "l2": [0.25, 0.5, 1],
+    "l0": [1, 5, 10],
+    "linf": _USUAL_LINF,
+}
+_USUAL_FOR_LARGE: dict[str, list[float]] = {
+    "l2": [1, 2, 4],
+    "l0": [10, 50, 100],
+    "linf": _USUAL_LINF,
+}
 _SMALL_IMAGE_PIXELS = 64 * 64
 
 

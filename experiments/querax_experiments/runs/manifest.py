@@ -112,8 +112,6 @@ class Job:
     access: str = "scores"  # What the attack heard: "labels", "scores" or "gradients".
     # The names of the surrogate models whose gradients guided the attack.
     surrogates: list[str] = dataclasses.field(default_factory=list)
-    # The queries that confirmed a fast search in full precision, summed when a shard finishes.
-    confirming_queries: int = 0
 
     @classmethod
     def from_stored(cls, fields: dict[str, Any]) -> "Job":

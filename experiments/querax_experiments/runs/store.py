@@ -158,15 +158,6 @@ class RunFolder:
     def save_plan(self, manifest: Manifest) -> None:
         files.replace(self.path / _MANIFEST, manifest.to_json().encode())
 
-    def count_confirming_queries(self) -> None:
-        """Brings each job's sum in the plan up to date with its stored rows."""
-        with self.planning():
-            plan = self.plan()
-            sums = (int(np.sum(self.rows(job).get("confirming_queries", 0))) for job in plan.jobs)
-            jobs = [dataclasses.replace(job, confirming_queries=next(sums)) for job in plan.jobs]
-            if jobs != plan.jobs:
-                self.save_plan(dataclasses.replace(plan, jobs=jobs))
-
     def part(self, job: Job, shard: int, batch: int) -> Part:
         return Part(self.path / job.name / f"shard{shard:04d}-batch{batch:06d}")
 
