@@ -4,7 +4,9 @@ import huggingface_hub.constants
 import jax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
+from querax import compiling
 from querax_experiments.catalog import ATTACKS
 
 jax.config.update("jax_num_cpu_devices", 3)
@@ -22,6 +24,33 @@ def private_program_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+# Compiling takes nearly all of the quick tests' time, and these options more than halve it.
+HASTY_COMPILER = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+hasty_tests = set()
+
+
+@pytest.fixture(autouse=True)
+def compiler_options(request, monkeypatch):
+    """The contract suite and the slow tests compile as users' programs do, and the rest hastily."""
+    if request.path.stem == "test_contract" or request.node.get_closest_marker("slow"):
+        if hasty_tests:
+            compiling._program.cache_clear()
+            hasty_tests.clear()
+        return
+    hasty_tests.add(request.node.nodeid)
+    usual = compiler.get_compile_options
+
+    def hasty(*arguments, **options):
+        return usual(*arguments, **options | {"env_options_overrides": dict(HASTY_COMPILER)})
+
+    monkeypatch.setattr(compiler, "get_compile_options", hasty)
 
 
 @pytest.hookimpl(tryfirst=True)
