@@ -38,8 +38,9 @@ class Surrogate:
             the model's own `input_shape` if it has one, and else the size of the images.
 
     Example:
-        >>> querax.Surrogate(model, input_shape=(8, 8, 3))(jnp.zeros((20, 30, 1))).shape
-        (10,)
+        >>> surrogate = querax.Surrogate(model, input_shape=(8, 8, 3))
+        >>> surrogate(jnp.zeros((20, 30, 1))).shape == model(images)[0].shape
+        True
     """
 
     model: Any
