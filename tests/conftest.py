@@ -1,4 +1,5 @@
 import os
+import signal
 
 import huggingface_hub.constants
 import jax
@@ -10,6 +11,7 @@ from querax import compiling
 from querax_experiments.catalog import ATTACKS
 
 jax.config.update("jax_num_cpu_devices", 3)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -34,23 +36,29 @@ HASTY_COMPILER = {
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 hasty_tests = set()
+jax.numpy.zeros(1).block_until_ready()  # XLA reads its flags now, before any test changes them.
 
 
-@pytest.fixture(autouse=True)
-def compiler_options(request, monkeypatch):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
     """The contract suite and the slow tests compile as users' programs do, and the rest hastily."""
-    if request.path.stem == "test_contract" or request.node.get_closest_marker("slow"):
+    if item.path.stem == "test_contract" or item.get_closest_marker("slow"):
         if hasty_tests:
             compiling._program.cache_clear()
             hasty_tests.clear()
-        return
-    hasty_tests.add(request.node.nodeid)
+        return (yield)
+    hasty_tests.add(item.nodeid)
     usual = compiler.get_compile_options
 
     def hasty(*arguments, **options):
         return usual(*arguments, **options | {"env_options_overrides": dict(HASTY_COMPILER)})
 
-    monkeypatch.setattr(compiler, "get_compile_options", hasty)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", hasty)
+        # This process has read its flags already. Those that it starts must round as it does.
+        flags = (f"--{name}={str(value).lower()}" for name, value in HASTY_COMPILER.items())
+        patch.setenv("XLA_FLAGS", " ".join(flags))
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
