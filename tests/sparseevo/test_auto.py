@@ -40,7 +40,6 @@ def test_it_approaches_the_optimum():
     assert pixels.sum() <= 1.15 * optimum.sum()
 
 
-@pytest.mark.xfail(reason="a known miss: 43 pixels against 42, over the eight images")
 def test_it_needs_half_the_queries_that_labels_take():
     assert fewest_pixels(AutoL0(), 500).sum() <= fewest_pixels(AdaptiveSparseEvo(), 1000).sum()
 
