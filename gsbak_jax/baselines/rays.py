@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gsbak_jax import cube
-from querax import Attack, Task, select
+from querax import Attack, Status, Task, select
 from querax.settings import require_positive
+from querax.status import first_status
 from querax.types import Count, Flag, Image, Real, Scalar
+
+_MOST_BLOCKS_WITHOUT_SUCCESS = 1000
 
 
 class Phase(enum.IntEnum):
@@ -26,6 +29,7 @@ class Search(NamedTuple):
     radius: Scalar  # The least at which `signs` is adversarial; inf before any success.
     block_size: Count
     block_start: Count
+    blocks_tried: Count
     clean: Scalar  # The two ends of the bisection.
     adversarial: Scalar
 
@@ -62,6 +66,7 @@ class RayS(Attack[Search]):
             radius=jnp.float32(jnp.inf),
             block_size=jnp.int32(task.source.size),
             block_start=jnp.int32(0),
+            blocks_tried=jnp.int32(0),
             clean=jnp.float32(0),
             adversarial=jnp.float32(1),
         )
@@ -98,6 +103,11 @@ class RayS(Attack[Search]):
         settled = select(phase == Phase.CONFIRM, turned, search)
         return select(bisects | confirms, onwards, _at_next_block(settled))
 
+    def status(self, search: Search) -> Count:
+        has_none = jnp.isinf(search.radius) & (search.phase == Phase.TRY)
+        gave_up = has_none & (search.blocks_tried >= _MOST_BLOCKS_WITHOUT_SUCCESS)
+        return first_status((gave_up, Status.NO_START_FOUND))
+
 
 def _negated(search: Search) -> Image:
     """Negates the block, whose values are consecutive if channels come first."""
@@ -114,6 +124,7 @@ def _at_next_block(search: Search) -> Search:
         phase=jnp.int32(Phase.TRY),
         block_size=jnp.where(ends_stage, (search.block_size + 1) // 2, search.block_size),
         block_start=jnp.where(ends_stage, 0, start),
+        blocks_tried=search.blocks_tried + 1,
         clean=jnp.float32(0),
         adversarial=jnp.minimum(search.radius, 1),
     )

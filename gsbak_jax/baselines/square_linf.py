@@ -11,6 +11,8 @@ from gsbak_jax.baselines.square import Squares, SquareSearch, covered
 from querax import Task
 from querax.types import Count, Image, Real, Scalar
 
+_TINY_SIDE = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class SquareLinf(SquareSearch):
@@ -51,7 +53,9 @@ class SquareLinf(SquareSearch):
         draws = jax.random.uniform(task.key, (2 + len(colours),), jnp.float32)
 
         def corner(size: int, draw: Scalar) -> Count:
-            return (draw * (size - side).astype(jnp.float32)).astype(jnp.int32)
+            # The original never repaints the last row or column, which is much of a tiny image.
+            places = size - side + int(size < _TINY_SIDE)
+            return (draw * places.astype(jnp.float32)).astype(jnp.int32)
 
         rows = jnp.arange(height, dtype=jnp.int32) - corner(height, draws[0])
         columns = jnp.arange(width, dtype=jnp.int32) - corner(width, draws[1])
