@@ -34,7 +34,8 @@ def install(folder, python, *arguments):
     run(UV, "pip", "install", "--python=env", *arguments, cwd=folder)
     (packages,) = folder.glob("env/lib/*/site-packages")
     installed = {path.name for path in packages.iterdir()}
-    assert not installed & {"models", "experiments", "tests", "benchmarks", "torch"}
+    assert not installed & {"models", "experiments", "tests", "benchmarks"}
+    assert ("torch" in installed) == ("--extra=torch" in arguments)
     assert (packages / "querax_experiments/report/page.html").exists()
     return installed
 
@@ -69,15 +70,31 @@ def test_the_newest_libraries(python, source, clone, tmp_path):
     assert "Deprecat" not in demo.stderr
 
 
-def test_the_oldest_libraries_that_we_declare(clone, tmp_path):
+def install_the_oldest(clone, folder, *extras):
     # Only with the project's file do our dependencies count as direct ones.
-    options = ["--resolution=lowest-direct", "-r", clone / "pyproject.toml", "--extra=onnx"]
-    installed = install(tmp_path, "3.11", *options, *clone.glob("dist/*.whl"))
+    options = ["--resolution=lowest-direct", "-r", clone / "pyproject.toml"]
+    options += [f"--extra={extra}" for extra in extras]
+    installed = install(folder, "3.11", *options, *clone.glob("dist/*.whl"))
     project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
-    for requirement in project["dependencies"] + project["optional-dependencies"]["onnx"]:
-        name, floor = re.match(r"(.+)>=([\d.]+)", requirement).groups()
-        record = rf"{name.replace('-', '_')}-{floor}(\.0)*\.dist-info"
-        assert any(re.fullmatch(record, entry, re.IGNORECASE) for entry in installed), requirement
+    optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
+    for requirement in project["dependencies"] + optional:
+        if floored := re.match(r"(.+)>=([\d.]+)", requirement):
+            record = rf"{floored[1].replace('-', '_')}-{floored[2]}(\.0)*\.dist-info"
+            assert any(re.fullmatch(record, entry, re.I) for entry in installed), requirement
+
+
+def test_the_oldest_pytorch_libraries_that_we_declare(clone, tmp_path):
+    install_the_oldest(clone, tmp_path, "torch")
+    (tmp_path / "photos").mkdir()
+    Image.fromarray((toys.pictures(1)[0] * 255).astype("uint8")).save(tmp_path / "photos/a.png")
+    for index, model in enumerate(["timm/mobilenetv3_small_100.lamb_in1k", "microsoft/resnet-50"]):
+        flags = "--images=photos", "--attack=square", "--budget=3", "--nocheck"
+        done = querax(tmp_path, "attack", f"--model={model}", f"--out=run{index}", *flags)
+        assert "1/1" in done.stdout
+
+
+def test_the_oldest_libraries_that_we_declare(clone, tmp_path):
+    install_the_oldest(clone, tmp_path, "onnx")
     assert_the_demo_runs(tmp_path, "--budget=100")
 
     # These commands use the libraries that the demo does not.
