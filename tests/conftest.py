@@ -74,7 +74,9 @@ def rough_logits(images):
     import toys  # It starts JAX, so it cannot come before the number of devices is set.
 
     pixels = images.reshape(len(images), -1, 1) - 0.5
-    slopes, waves = (toys.weights(seed=seed)[None].astype("float32") for seed in (1, 3))
+    slopes, waves = (
+        toys.weights(images.shape[1:], seed)[None].astype("float32") for seed in (1, 3)
+    )
     return (pixels * slopes + jax.numpy.sin(9 * pixels * waves) / 9).sum(axis=1)
 
 
