@@ -17,6 +17,7 @@ from gsbak_jax.probe_length import ProbeLength, Resolution
 from gsbak_jax.rounds import Heard, Round
 from gsbak_jax.search import Iterate, Search
 from gsbak_jax.stepping import BoundaryHolder, StepRule
+from gsbak_jax.transfer import within_stop_at
 from querax import Answer, Attack, Status, Task, select, when
 from querax.distances import length, unit
 from querax.settings import require_between, require_choice, require_positive
@@ -168,10 +169,11 @@ class AdaptiveGSBAK(Attack[Search]):
         step = parts.steps.due(iterate.step, iterate.walking, radius, task.queries)
         can_scout = not task.goal.is_targeted and parts.steps.probes > 3
         scouts = can_scout & iterate.walking & (radius > 0)
+        scout_length = jnp.maximum(iterate.scout_length, within_stop_at(task))
         planned = Round(
             parts.directions.choose(task.key, knowledge, step, iterate.walking),
             parts.probe_length.of(resolution, step),
-            jnp.where(scouts, jnp.maximum(iterate.scout_length, 0.999 * task.stop_at) / radius, 0),
+            jnp.where(scouts, scout_length / radius, 0),
             Heard.nothing(1 + parts.steps.probes),
             jnp.int32(0),
         )

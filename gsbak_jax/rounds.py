@@ -51,10 +51,14 @@ class Round(NamedTuple):
         return self._replace(heard=heard, answered=self.answered + 1)
 
 
+def _temperature(deficit: Scalar) -> Scalar:
+    return jnp.minimum(deficit / 10, 1)
+
+
 def objective(logits: Scores, goal: Goal, deficit: Scalar) -> Scalar:
     """Returns the margin with a soft minimum and maximum, so that all close classes count."""
     rising, falling = goal.sides(logits)
-    temperature = jnp.minimum(deficit / 10, 1)
+    temperature = _temperature(deficit)
     scores = (logits - jnp.max(logits)) * (1 / temperature)
     return -temperature * (
         jax.nn.logsumexp(-scores, where=rising) + jax.nn.logsumexp(scores, where=falling)
@@ -64,5 +68,5 @@ def objective(logits: Scores, goal: Goal, deficit: Scalar) -> Scalar:
 def class_weights(logits: Scores, goal: Goal, deficit: Scalar) -> Scores:
     """Returns the gradient of `objective` with respect to the logits."""
     rising, falling = goal.sides(logits)
-    scores = (logits - jnp.max(logits)) / jnp.minimum(deficit / 10, 1)
+    scores = (logits - jnp.max(logits)) / _temperature(deficit)
     return jax.nn.softmax(-scores, where=rising) - jax.nn.softmax(scores, where=falling)

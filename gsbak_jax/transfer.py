@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
 
     @classmethod
     def first(cls, task: Task) -> "Transfer":
-        return cls(jnp.maximum(usual_radius(task), _within_stop_at(task)))
+        return cls(jnp.maximum(usual_radius(task), within_stop_at(task)))
 
     def request(self, task: Task, perturbation: Image, queries: Count) -> Request:
         """Takes the last query's perturbation, and how many such queries there have been."""
@@ -43,7 +43,7 @@ class Transfer(NamedTuple):
         # A target seldom carries over, and is better walked to from nearby.
         longest = math.sqrt(task.source.size) / (40 if task.goal.is_targeted else 8)
         radius = jnp.minimum(factor * self.radius, longest)
-        return Transfer(jnp.maximum(radius, _within_stop_at(task)))
+        return Transfer(jnp.maximum(radius, within_stop_at(task)))
 
 
 def usual_radius(task: Task) -> float:
@@ -52,6 +52,6 @@ def usual_radius(task: Task) -> float:
     return 1.5 * (height * width / 224**2) ** 0.42
 
 
-def _within_stop_at(task: Task) -> Real:
+def within_stop_at(task: Task) -> Real:
     """No smaller radius would end the search sooner."""
     return 0.999 * task.stop_at
