@@ -108,7 +108,8 @@ class AdaptiveGSBAK(Attack[Search]):
             StepRule(probes, angle, first_step, round(2 * size**0.41), 1.4 * size**0.15),
             ProbeLength(shortest, longest=basis.side / 8),
             BoundaryHolder(),
-            Guide(self.surrogate, probes),
+            # On small images a step uses up more of the estimated gradient.
+            Guide(self.surrogate, probes, gradient_memory=0.7 - 0.3 / size),
         )
 
     def round_size(self, shape: tuple[int, ...]) -> int:

@@ -42,6 +42,7 @@ class Guide:
     Attributes:
         surrogates: The models.
         probes: How many a round has.
+        gradient_memory: The share of the estimated gradient that outlasts a round.
         blurs: Like models share fine detail, and unlike ones only coarse.
         variety: The weight of random classes in half of the gradients, so that they differ.
         greed: A family's share of the probes grows as this power of its mean squared slope.
@@ -50,12 +51,12 @@ class Guide:
         atoms_bonus: The factor on the atoms' yield. Each of them is new, whereas a surrogate's
             gradients overlap.
         yield_memory: The share of the families' sums that outlasts a round.
-        gradient_memory: The same for the estimate of the gradient.
-        trust: The share of a slope's surprise that corrects that estimate.
+        trust: The share of a slope's surprise that corrects the estimated gradient.
     """
 
     surrogates: tuple[Surrogate, ...]
     probes: int
+    gradient_memory: float
     blurs: tuple[float, ...] = (0.4, 1.3)
     variety: float = 1.5
     greed: float = 1.5
@@ -63,7 +64,6 @@ class Guide:
     atoms_prior: float = 0.15
     atoms_bonus: float = 2.5
     yield_memory: float = 0.8
-    gradient_memory: float = 0.7
     trust: float = 0.83
 
     def init(self, task: Task) -> Guidance:
