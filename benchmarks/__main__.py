@@ -4,12 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import comparison, distances, speed, tables
+from benchmarks import comparison, distances, reach, speed, tables
 from querax_experiments.commands import process
 
 _DISTANCE_TABLES = {
     "ratios": distances.ratio_table,
     "savings": distances.saving_table,
+    "reach": reach.table,
     "comparison": comparison.table,
 }
 
@@ -26,6 +27,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--attack", action="append", help="An attack. Repeat the flag for more rows.")
     add("--limit", type=int, action="append", help="How many images. Repeat it for more rows.")
     add("--budget", type=int, help="The queries for each image.")
+    add("--bound", type=float, action="append", help="For reach: a distance. It may be repeated.")
     add("--width", type=int, help="The most queries of one image in a model call.")
     add("--batch_size", type=int, help="The most rows in a call. Timings default to all images.")
     add("--seeds", type=int, default=1, help="For distances: how many seeds to run.")

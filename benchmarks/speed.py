@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pkgutil
 import resource
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,7 @@ from querax_experiments.commands import process
 from querax_experiments.data.images import to_png
 from querax_experiments.report.outcomes import read_runs
 from querax_experiments.runs.store import RunFolder
+from querax_experiments.runs.surrogates import load_surrogate
 
 INTERFACES = ("run", "step", "host", "command", "incremental")
 _PEERS = ("Pointwise", "HopSkipJump", "Square", "SquareLinf", "SimBA")
@@ -101,13 +103,19 @@ def _work(load: Workload, text: str, interface: str, home: Path) -> Work:
     """Goals are targeted, which keeps the batch full, but for `Incremental`, whose gain varies."""
     if interface == "command":
         return _command(load, text, home)
-    attack, model, targeted = parse_attack(text), load.model, interface != "incremental"
+    attack, model, targeted = _attack(text), load.model, interface != "incremental"
     if interface == "step":
         return _step(load, attack)
     if interface != "run":
         model = querax.HostModel(load.forward) if targeted else querax_models.Incremental(model)
     run = functools.partial(load.run, attack, model=model, batch_size=load.batch_size)
     return lambda budget: int(run(budget, targeted).queries.sum())
+
+
+def _attack(text: str) -> querax.Attack:
+    """Reads the text of `--attack`, which ` --surrogate=NAME,NAME` may follow."""
+    name, _, surrogates = text.partition(" --surrogate=")
+    return parse_attack(name, [load_surrogate(s).model for s in surrogates.split(",") if s])
 
 
 def _step(load: Workload, attack: querax.Attack) -> Work:
@@ -128,7 +136,8 @@ def _command(load: Workload, attack: str, home: Path) -> Work:
     for index, image in enumerate([*load.images, *load.others]):
         (home / f"{index}.png").write_bytes(to_png(image))
     sizes = {"limit": len(load.images), "batch_size": load.batch_size}
-    flags = data.model_flags(load.options, load.name, images=home, attack=attack, **sizes)
+    flags = data.model_flags(load.options, load.name, images=home, **sizes)
+    flags += shlex.split(f"--attack={attack}")
     command = [sys.executable, "-m", "querax_experiments", "attack", "--goal=targeted", *flags]
     environment = os.environ | {"XDG_CACHE_HOME": str(home / ".cache"), "HF_HOME": HF_HOME}
 
@@ -164,9 +173,7 @@ def calls(load: Workload, attack: str) -> Row:
 
     budget = load.options.budget or 1000
     device, host = (
-        load.run(
-            parse_attack(attack), budget, False, model=model, batch_size=load.options.batch_size
-        )
+        load.run(_attack(attack), budget, False, model=model, batch_size=load.options.batch_size)
         for model in (querax.JaxModel(on_device, load.model), querax.HostModel(on_host))
     )
     return {

@@ -117,6 +117,22 @@ def test_savings_on_any_model_give_each_attack_its_own_flags(measure):
     assert brief["Saving"].startswith("under 150.0x")
 
 
+def test_reach_counts_the_queries_to_a_bound_and_a_failure_as_the_budget(measure):
+    flags = f"--model={MODEL}", f"--class_names={','.join(commands.CLASS_NAMES)}", "--limit=3"
+    flags += "--budget=200", "--attack=square:radius=BOUND"
+    (wide,) = measure("reach", *flags, "--bound=3")
+    rows = stored()
+    assert (wide["Within it"], list(rows.found)) == ("3", ["True"] * 3)
+    assert float(wide["Mean queries"]) == pytest.approx(rows.queries.astype(int).mean(), rel=0.01)
+    (narrow,) = measure("reach", *flags, "--bound=0.001")
+    assert (narrow["Within it"], narrow["Mean queries"]) == ("0", "200")
+
+
+def test_a_timing_gives_an_attack_the_surrogates_that_follow_it():
+    assert len(speed._attack(f"gfcs --surrogate={MODEL},{MODEL}").surrogate) == 2
+    assert speed._attack("adaptive_gsbak").surrogate == ()
+
+
 def test_the_comparison_has_medians_and_draws_them(measure):
     write_suite("sparseevo", "targeted", [64, 2])
     (row,) = measure("comparison", "--attack=sparseevo", "--figure=figure.png")
