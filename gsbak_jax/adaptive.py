@@ -104,6 +104,8 @@ class AdaptiveGSBAK(Attack[Search]):
                 self.low_pass * curvature,
                 self.learn_energy,
                 self.staleness,
+                step_per_atom=0.029 / size ** (1 / 3),
+                largest_bundle=round(6 * size**0.36),
             ),
             StepRule(probes, angle, first_step, round(2 * size**0.41), 1.4 * size**0.15),
             ProbeLength(shortest, longest=basis.side / 8),
@@ -213,9 +215,7 @@ class AdaptiveGSBAK(Attack[Search]):
         measured = search.measured()
         changes = heard.changes(search.deficit)  # From here on, scores are in its units.
         # The signs are random, so what long probes share is curvature and the centre's rounding.
-        usual = jnp.maximum(
-            parts.probe_length.step_share * search.iterate.step, self.shortest_probe
-        )
+        usual = jnp.maximum(parts.probe_length.usual(search.iterate.step), self.shortest_probe)
         is_long = (probe_length > usual) & (parts.steps.probes > 3)
         # In a fast search that mean is mostly noise.
         shared = jnp.where(task.noise > 0, 0.3, 1) * jnp.mean(changes, where=measured)

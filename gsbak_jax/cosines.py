@@ -44,11 +44,11 @@ class LocalCosines:
         curvature: How strongly a step of length 1 favours low frequencies.
         learn_energy: Whether to learn which blocks and frequencies matter.
         staleness: Whether to pass over atoms that were probed lately.
-        staleness_angle: How far the perturbation turns before a slope is out of date.
-        noise: The deviation of the logarithm of the noise on each atom's priority.
         step_per_atom: A long step of the walk is spread over more atoms, one for each such
             length, since each one's slope soon flattens.
         largest_bundle: The most atoms in a probe.
+        staleness_angle: How far the perturbation turns before a slope is out of date.
+        noise: The deviation of the logarithm of the noise on each atom's priority.
         decay: The share of what a probed atom held that its new slope replaces.
     """
 
@@ -58,10 +58,10 @@ class LocalCosines:
     curvature: Real
     learn_energy: bool
     staleness: bool
+    step_per_atom: float
+    largest_bundle: int
     staleness_angle: float = 30.0
     noise: float = 0.6
-    step_per_atom: float = 0.029
-    largest_bundle: int = 6
     decay: float = 0.45
 
     @property

@@ -36,6 +36,8 @@ class ProbeLength:
         shortest: The least length.
         longest: The greatest length.
         step_share: The usual length, as a share of the step.
+        longest_usual: The most that the usual length can be. Some networks, such as
+            MobileNetV3, bend so sharply that a longer probe measures more curvature than slope.
         echo_share: The length of an echo, as a share of its probe's.
         tolerance: The largest error of an echo, as a share of the round's typical change.
         lengthened_tolerance: The same for lengthened probes, whose answers bend more.
@@ -45,6 +47,7 @@ class ProbeLength:
     shortest: Real
     longest: float
     step_share: float = 0.25
+    longest_usual: float = 0.03
     echo_share: float = 1 / 8
     tolerance: float = 0.25
     lengthened_tolerance: float = 0.55
@@ -54,9 +57,12 @@ class ProbeLength:
         zero = jnp.int32(0)
         return Resolution(jnp.float32(self.shortest), jnp.asarray(False), zero, zero)
 
+    def usual(self, step: Scalar) -> Scalar:
+        """Returns the length for a model that resolves any probe."""
+        return jnp.minimum(self.step_share * step, self.longest_usual)
+
     def of(self, resolution: Resolution, step: Scalar) -> Scalar:
-        wanted = jnp.maximum(self.step_share * step, resolution.shortest_probe)
-        return jnp.minimum(wanted, self.longest)
+        return jnp.minimum(jnp.maximum(self.usual(step), resolution.shortest_probe), self.longest)
 
     def update(
         self,

@@ -143,6 +143,18 @@ def test_the_adaptive_attack_needs_under_half_the_queries():
     assert np.mean(np.log(adaptive.distance / published.distance)) < 0
 
 
+def test_on_a_large_image_the_adaptive_walk_takes_short_probes_of_many_atoms():
+    image = toys.pictures(1, (224, 224, 3))
+    slopes = toys.weights(image.shape[1:]).astype(float)
+    recorder = toys.Recorder(lambda images: images.reshape(len(images), -1) @ slopes)
+    goal = querax.untargeted(recorder.function(image).argmax(axis=1))
+    toys.run(AdaptiveGSBAK(), querax.HostModel(recorder), image, goal, budget=9, check=False)
+    probes = np.array(recorder.rows[1:9]) - image
+    assert np.linalg.norm(probes.reshape(8, -1), axis=1) == pytest.approx(0.03, rel=0.01)
+    spectra = scipy.fft.dctn(probes.reshape(8, 8, 28, 8, 28, 3), axes=(2, 4, 5), norm="ortho")
+    assert np.sum(np.abs(spectra.reshape(8, -1)) > 1e-3, axis=1).tolist() == [24] * 8
+
+
 def _in_bfloat16(weights, images):
     pixels = (images.reshape(len(images), -1) - 0.5).astype(jnp.bfloat16)
     return pixels @ weights.astype(jnp.bfloat16)
