@@ -36,6 +36,13 @@ def rotated_by_exif():
     return Image.fromarray(np.rot90(PIXELS)), {"exif": exif}
 
 
+def with_palette():
+    """Gives each pixel an entry of its own, since `quantize` may merge close colours."""
+    image = Image.fromarray(np.arange(60, dtype=np.uint8).reshape(6, 10))
+    image.putpalette(PIXELS.tobytes())
+    return image, {}
+
+
 def half_transparent():
     alpha = np.where(np.arange(10) < 5, 0, 255).astype(np.uint8)
     return Image.fromarray(np.dstack([PIXELS, np.broadcast_to(alpha, (6, 10))])), {}
@@ -47,7 +54,7 @@ def half_transparent():
         ("grey.png", lambda: (Image.fromarray(GREY[..., 0]), {}), GREY),
         ("deep.png", lambda: (Image.fromarray(GREY[..., 0].astype(np.uint16) * 257), {}), GREY),
         ("cmyk.tif", lambda: (Image.fromarray(PIXELS).convert("CMYK"), {}), PIXELS),
-        ("palette.GIF", lambda: (Image.fromarray(PIXELS).quantize(), {}), PIXELS),
+        ("palette.GIF", with_palette, PIXELS),
         ("横向き.PNG", rotated_by_exif, PIXELS),
         ("alpha.png", half_transparent, np.where(np.arange(10)[:, None] < 5, 255, PIXELS)),
     ],
