@@ -28,6 +28,14 @@ def private_program_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+def is_known(option, value):
+    try:
+        jax.jit(lambda: 0, compiler_options={option: value})()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
 # Compiling takes nearly all of the quick tests' time, and these options more than halve it.
 HASTY_COMPILER = {
     "xla_backend_optimization_level": 0,
@@ -35,8 +43,9 @@ HASTY_COMPILER = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+# Releases of JAX differ in their options. XLA also reads its flags now, before a test changes them.
+HASTY_COMPILER = {name: value for name, value in HASTY_COMPILER.items() if is_known(name, value)}
 hasty_tests = set()
-jax.numpy.zeros(1).block_until_ready()  # XLA reads its flags now, before any test changes them.
 
 
 @pytest.hookimpl(wrapper=True)
