@@ -4,8 +4,10 @@ It needs 16 multiplications where the direct form needs 36. XLA's CPU backend
 does not apply it by itself, whereas GPU libraries do.
 """
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -21,6 +23,8 @@ def transform_kernel(kernel: Float[np.ndarray, "3 3 i o"]) -> Float[np.ndarray, 
     return tile.reshape(16, *kernel.shape[2:])
 
 
+# Layers of one shape then share a trace.
+@functools.partial(jax.jit, static_argnames="padding")
 def convolve(
     features: Float[Array, "b h w i"], matrices: Sequence[Float[Array, "i o"]], padding: int
 ) -> Float[Array, "b y x o"]:

@@ -110,7 +110,7 @@ def _tables(title: str, shown: Shown) -> dict[str, str]:
         return {}
     readable = list(measures.readable(title, table))
     for wide in readable:
-        print(f"\n{formats.to_text(wide)}")
+        print(f"\n{wide.to_text()}")
     return {".csv": formats.to_csv(table), ".tex": to_latex(readable)}
 
 

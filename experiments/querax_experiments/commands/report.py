@@ -11,7 +11,7 @@ from absl import flags
 
 from querax_experiments.commands import usage
 from querax_experiments.data.text import read_number
-from querax_experiments.report import document, formats, grid, outcomes, remarks, wording
+from querax_experiments.report import document, grid, outcomes, remarks, wording
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -45,6 +45,6 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     threats = grid.arrange(finished, budgets, thresholds)
     print(remarks.for_terminal(threats))
     for table in document.write(out, threats, values.gallery):
-        print(f"\n{formats.to_text(table)}")
+        print(f"\n{table.to_text()}")
     print(f"\nWrote {out / 'report.html'}, with the tables and curves beside it.")
     return 0

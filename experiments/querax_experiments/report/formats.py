@@ -1,7 +1,6 @@
 """Writes tables and figures, so that users' text stays text."""
 
 import base64
-import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,6 @@ from matplotlib.figure import Figure
 
 from querax_experiments.data.images import to_png
 from querax_experiments.report.curves import STYLE
-from querax_experiments.report.tables import Table
-
-LINE_LENGTH = 100
-
-
-def to_text(table: Table) -> str:
-    return f"{textwrap.fill(table.caption, LINE_LENGTH)}\n{table.cells.to_string(index=False)}"
 
 
 def to_csv(table: pd.DataFrame) -> str:

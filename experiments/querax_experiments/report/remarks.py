@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from querax import Status
-from querax_experiments.report import best, formats, grid, opening, tables, wording
+from querax_experiments.report import best, grid, opening, tables, wording
 from querax_experiments.report.outcomes import Group, Outcome, grouped
 from querax_experiments.report.pairing import Pairing, pair
 
@@ -32,7 +32,7 @@ def for_terminal(threats: Sequence[Group]) -> str:
         lines = [text, *(f"- {item}" for item in items)]
         indents = ["", *["  "] * len(items)]
         return "\n".join(
-            textwrap.fill(line, formats.LINE_LENGTH, subsequent_indent=indent)
+            textwrap.fill(line, tables.LINE_LENGTH, subsequent_indent=indent)
             for line, indent in zip(lines, indents, strict=True)
         )
 
@@ -43,7 +43,7 @@ def for_terminal(threats: Sequence[Group]) -> str:
                 fill(text, [*map(" ".join, findings)])
                 for text, findings in opening.paragraphs(threats)
             ),
-            formats.to_text(tables.summary(rows)),
+            tables.summary(rows).to_text(),
             *(fill(f"About {title}:", texts) for title, texts in by_title(rows).items()),
         ]
     )

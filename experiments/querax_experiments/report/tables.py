@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from querax_experiments.report import statistics, wording
 from querax_experiments.report.outcomes import Group, Outcome
 from querax_experiments.runs.manifest import Manifest
 
+LINE_LENGTH = 100
+
 
 class Table(NamedTuple):
     """A table for people. Its first `keys` columns say what each row is about."""
@@ -18,6 +21,9 @@ class Table(NamedTuple):
     caption: str
     cells: pd.DataFrame
     keys: int
+
+    def to_text(self) -> str:
+        return f"{textwrap.fill(self.caption, LINE_LENGTH)}\n{self.cells.to_string(index=False)}"
 
 
 def describe_run(manifest: Manifest) -> str:
