@@ -15,6 +15,7 @@ import torch
 import querax
 import querax_models
 from benchmarks import data, originals
+from benchmarks.own_work import few_pixels
 from benchmarks.tables import Row
 from benchmarks.workload import Work, rate, repeated_passes, timed
 from gsbak_jax import AdaptiveGSBAK
@@ -64,7 +65,7 @@ def _works(options: data.Options, name: str) -> tuple[dict[str, Work], dict[str,
         "querax.run, fast": _attack(port, images, "fast"),
         "querax.run, fast, one image": _attack(port, images[:1], "fast"),
         "querax.run, highest": _attack(port, images, "highest"),
-        "querax.run, a model that costs nothing": _attack(JaxModel(_few_pixels), images, "highest"),
+        "querax.run, a model that costs nothing": _attack(JaxModel(few_pixels), images, "highest"),
         "Bare port, float32": _bare(port, images),
         "Bare port, TF32": _bare(tf32, images),
         "Bare port, float16": _bare(port.fast(), images),
@@ -86,11 +87,6 @@ def _port(options: data.Options, name: str) -> Any:
     except (OSError, ValueError) as error:
         print(f"{name} gets random weights: {error}", file=sys.stderr)
         return registry.build(querax_models.card(name), RandomCheckpoint())
-
-
-def _few_pixels(_: None, images: jax.Array) -> jax.Array:
-    """Takes ten pixels for the logits of ten classes."""
-    return images[:, 0, :10, 0]
 
 
 def _attack(model: Any, images: Batch, precision: Precision) -> Work:

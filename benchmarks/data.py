@@ -1,10 +1,14 @@
-"""Finds the images and weights of a model, in the folder that `--data` names."""
+"""Finds the images, models and attacks that the flags name."""
 
 import argparse
 import pkgutil
+import shlex
 from typing import Any
 
+import querax
 import querax_models
+from querax_experiments.catalog import parse_attack
+from querax_experiments.runs.surrogates import load_surrogate
 
 Options = argparse.Namespace  # The flags of `python -m benchmarks`.
 
@@ -34,3 +38,17 @@ def model_flags(options: Options, model: str, **more: Any) -> list[str]:
     flags |= {"model": model, "weights": local_weights(options, model)}
     flags |= {"images": image_folder(options, model), **more}
     return [f"--{name}={value}" for name, value in flags.items() if value]
+
+
+def attack_flags(text: str) -> list[str]:
+    """Splits the text of `--attack`, which flags for this attack alone may follow."""
+    return shlex.split(f"--attack={text}")
+
+
+def load_attack(text: str) -> querax.Attack:
+    """Builds an attack for a timing, in which only `--surrogate` may follow it."""
+    flags = dict(flag.partition("=")[::2] for flag in attack_flags(text))
+    name, surrogates = flags.pop("--attack"), flags.pop("--surrogate", "").split(",")
+    if flags:
+        raise ValueError(f"in a timing, only --surrogate may follow an attack, not {min(flags)}")
+    return parse_attack(name, [load_surrogate(each).model for each in surrogates if each])

@@ -7,7 +7,6 @@ import importlib.metadata
 import importlib.util
 import json
 import re
-import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from typing import NamedTuple
 import jax
 import pandas as pd
 
-from benchmarks.data import Options
+from benchmarks.data import Options, attack_flags
 from benchmarks.ratios import Curves, to_curves
 from querax_experiments import cli
 from querax_experiments.report.outcomes import Outcome, read_runs
@@ -41,9 +40,9 @@ def measure(options: Options, attack: str, flags: list[str], cases: Sequence[Cas
 
     `attack` is the text of `--attack`, followed by any flags that only this attack gets.
     """
-    text, *own_flags = shlex.split(attack)
-    flags = [*flags, *options.passed_on, f"--attack={text}", *own_flags]
-    name = re.sub(r"\W+", "-", text)[:60]
+    own_flags = attack_flags(attack)
+    flags = [*flags, *options.passed_on, *own_flags]
+    name = re.sub(r"\W+", "-", own_flags[0].removeprefix("--attack="))[:60]
     folder = options.store / code_hash(flags) / f"{name}-{_hash([flags, cases])}"
     print(f"{attack}: {folder}", file=sys.stderr)
     curves = []

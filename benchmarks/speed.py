@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pkgutil
 import resource
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -24,12 +23,10 @@ import querax_models
 from benchmarks import data
 from benchmarks.tables import Row
 from benchmarks.workload import Work, Workload, rate, timed
-from querax_experiments.catalog import parse_attack
 from querax_experiments.commands import process
 from querax_experiments.data.images import to_png
 from querax_experiments.report.outcomes import read_runs
 from querax_experiments.runs.store import RunFolder
-from querax_experiments.runs.surrogates import load_surrogate
 
 INTERFACES = ("run", "step", "host", "command", "incremental")
 _PEERS = ("Pointwise", "HopSkipJump", "Square", "SquareLinf", "SimBA")
@@ -37,6 +34,7 @@ _PEERS = ("Pointwise", "HopSkipJump", "Square", "SquareLinf", "SimBA")
 TABLES = {
     "throughput": "speed:throughput",
     "calls": "speed:calls",
+    "own_work": "own_work:row",
     "ports": "originals:port",
     "peer_race": "peers:race",
     "peer_check": "peers:check",
@@ -103,19 +101,13 @@ def _work(load: Workload, text: str, interface: str, home: Path) -> Work:
     """Goals are targeted, which keeps the batch full, but for `Incremental`, whose gain varies."""
     if interface == "command":
         return _command(load, text, home)
-    attack, model, targeted = _attack(text), load.model, interface != "incremental"
+    attack, model, targeted = data.load_attack(text), load.model, interface != "incremental"
     if interface == "step":
         return _step(load, attack)
     if interface != "run":
         model = querax.HostModel(load.forward) if targeted else querax_models.Incremental(model)
     run = functools.partial(load.run, attack, model=model, batch_size=load.batch_size)
     return lambda budget: int(run(budget, targeted).queries.sum())
-
-
-def _attack(text: str) -> querax.Attack:
-    """Reads the text of `--attack`, which ` --surrogate=NAME,NAME` may follow."""
-    name, _, surrogates = text.partition(" --surrogate=")
-    return parse_attack(name, [load_surrogate(s).model for s in surrogates.split(",") if s])
 
 
 def _step(load: Workload, attack: querax.Attack) -> Work:
@@ -137,7 +129,7 @@ def _command(load: Workload, attack: str, home: Path) -> Work:
         (home / f"{index}.png").write_bytes(to_png(image))
     sizes = {"limit": len(load.images), "batch_size": load.batch_size}
     flags = data.model_flags(load.options, load.name, images=home, **sizes)
-    flags += shlex.split(f"--attack={attack}")
+    flags += data.attack_flags(attack)
     command = [sys.executable, "-m", "querax_experiments", "attack", "--goal=targeted", *flags]
     environment = os.environ | {"XDG_CACHE_HOME": str(home / ".cache"), "HF_HOME": HF_HOME}
 
@@ -171,9 +163,9 @@ def calls(load: Workload, attack: str) -> Row:
         host_rows.append(len(images))
         return load.forward(images)
 
-    budget = load.options.budget or 1000
+    budget, loaded = load.options.budget or 1000, data.load_attack(attack)
     device, host = (
-        load.run(_attack(attack), budget, False, model=model, batch_size=load.options.batch_size)
+        load.run(loaded, budget, False, model=model, batch_size=load.options.batch_size)
         for model in (querax.JaxModel(on_device, load.model), querax.HostModel(on_host))
     )
     return {

@@ -14,7 +14,7 @@ from PIL import Image
 import commands
 import querax
 import toys
-from benchmarks import imprecise, runs, speed
+from benchmarks import data, imprecise, runs, speed
 from benchmarks.__main__ import main
 
 ROOT = Path(__file__).parents[2]
@@ -129,8 +129,10 @@ def test_reach_counts_the_queries_to_a_bound_and_a_failure_as_the_budget(measure
 
 
 def test_a_timing_gives_an_attack_the_surrogates_that_follow_it():
-    assert len(speed._attack(f"gfcs --surrogate={MODEL},{MODEL}").surrogate) == 2
-    assert speed._attack("adaptive_gsbak").surrogate == ()
+    assert len(data.load_attack(f"gfcs --surrogate={MODEL},{MODEL}").surrogate) == 2
+    assert data.load_attack("adaptive_gsbak").surrogate == ()
+    with pytest.raises(ValueError, match="not --budget"):
+        data.load_attack("adaptive_gsbak --budget=5")
 
 
 def test_the_comparison_has_medians_and_draws_them(measure):
@@ -191,6 +193,14 @@ def test_throughput_counts_the_queries_of_each_interface(measure, interface):
     (row,) = measure("throughput", *flags, f"--interface={interface}")
     assert int(row["Queries"]) == 3 * (10 - 2 * (interface == "command"))
     assert float(row["Bare, per second"].replace(",", "")) > 0
+
+
+def test_own_work_counts_the_kernels_that_run(measure):
+    flags = f"--model={MODEL}", "--attack=pointwise", "--limit=2", "--budget=10", "--seconds=0.01"
+    (row,) = measure("own_work", *flags)
+    assert row["Steps"] == "10"
+    assert float(row["Kernels in a step"].replace(",", "")) > 5
+    assert float(row["Memory, in batches"]) > 1
 
 
 def test_calls_are_counted_in_a_process_of_their_own():
