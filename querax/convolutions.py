@@ -5,6 +5,7 @@ others, but not inside a loop, where they then take eight times as long. A gradi
 every kernel in another order, and every attack runs in a loop.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,27 +15,17 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array
 
+from querax.rewriting import rewritten
+
 
 def in_usual_order(function: Callable[..., Any], *arguments: Any) -> Any:
     """Returns `function(*arguments)`, with its convolutions' axes ordered as NHWC and HWIO."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    results = core.jaxpr_as_fun(_reordered(traced))(*jax.tree.leaves(arguments))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return rewritten(_rule, function, *arguments)
 
 
-def _reordered(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    equations = []
-    for equation in traced.jaxpr.eqns:
-        if equation.primitive is core.primitives.conv_general_dilated_p:
-            operands = (operand.aval for operand in equation.invars)
-            convolve = jax.jit(lambda *both, params=equation.params: _convolve(*both, **params))
-            (call,) = jax.make_jaxpr(convolve)(*operands).eqns
-            equation = call.replace(invars=equation.invars, outvars=equation.outvars)
-        elif equation.primitive is core.primitives.jit_p:
-            inner = _reordered(equation.params["jaxpr"])
-            equation = equation.replace(params=equation.params | {"jaxpr": inner})
-        equations.append(equation)
-    return traced.replace(jaxpr=traced.jaxpr.replace(eqns=equations))
+def _rule(equation: core.JaxprEqn) -> Callable[..., Array] | None:
+    is_convolution = equation.primitive is core.primitives.conv_general_dilated_p
+    return functools.partial(_convolve, **equation.params) if is_convolution else None
 
 
 def _convolve(features: Array, kernel: Array, *, dimension_numbers: Any, **params: Any) -> Array:

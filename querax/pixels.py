@@ -1,4 +1,4 @@
-"""Marks and counts pixels."""
+"""Marks, counts and averages pixels."""
 
 import jax
 import jax.numpy as jnp
@@ -44,3 +44,18 @@ def largest(values: Field, count: Count) -> Mask:
     above, tied = ranks > lowest, ranks == lowest
     places = jnp.cumsum(tied.ravel(), dtype=jnp.int32).reshape(tied.shape)
     return above | (tied & (places <= count - pixel_count(above)))
+
+
+def over_channels(image: Image) -> Field:
+    """Sums the channels, in the form that a CPU vectorises."""
+    first, *others = jnp.unstack(image, axis=-1)
+    return sum(others, first)
+
+
+def blurred(values: Field | Image, side: int) -> Field | Image:
+    """Returns the mean of the square around each pixel, whose `side` is odd."""
+    channels = values.ndim - 2
+    sums = jnp.pad(values, 2 * [(side // 2, side // 2)] + channels * [(0, 0)], mode="edge")
+    for strip in (side, 1), (1, side):
+        sums = jax.lax.reduce_window(sums, 0.0, jax.lax.add, strip + channels * (1,))
+    return sums / side**2

@@ -14,11 +14,13 @@ from querax.convolutions import in_usual_order
 from querax.distances import unit
 from querax.models import JaxModel, as_model
 from querax.precision import has_tensor_cores
+from querax.relus import with_soft_relus
 from querax.settings import require_integer
 from querax.types import Count, Image, Key, Scalar, Scores
 
-# In pixels, for an image of 224x224. It falls with the square root of the side.
-_LARGEST_SHIFT = 6
+# A vision transformer's gradient carries over only if its patches stay about where they were.
+# So a view of a large image is shifted by whole patches, give or take a pixel.
+_PATCH, _LEAST_SIDE_FOR_PATCHES = 16, 128
 _LOSS_SCALE = 256  # Keeps gradients from underflowing in float16.
 
 
@@ -61,10 +63,7 @@ class Surrogate:
 
     def gradient(self, objective: Callable[[Scores], Scalar], image: Image) -> Image:
         """Returns the gradient of a function of the logits, scaled to length 1, or else 0."""
-        gradient = in_usual_order(jax.grad(lambda x: _LOSS_SCALE * objective(self(x))), image)
-        gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-        # The square of a tiny gradient would underflow.
-        return unit(gradient / jnp.maximum(jnp.max(jnp.abs(gradient)), 1e-30))
+        return _unit_gradient(lambda x: objective(self(x)), image)
 
     def sampled_gradient(
         self, objective: Callable[[Scores], Scalar], image: Image, key: Key
@@ -72,17 +71,28 @@ class Surrogate:
         """Returns `gradient` for a random view: the image shifted a little, and maybe mirrored.
 
         What such gradients share carries over to other models, and the rest differs each time.
+        For the same reason, the model's ReLUs get a gradual slope.
         """
         shift_key, mirror_key = jax.random.split(key)
-        most = round(_LARGEST_SHIFT * (min(image.shape[:2]) / 224) ** 0.5)
-        shift = jax.random.randint(shift_key, (2,), -most, most + 1)
+        patches, pixels = jax.random.randint(shift_key, (2, 2), -1, 2)
+        shift = (
+            _PATCH if min(image.shape[:2]) >= _LEAST_SIDE_FOR_PATCHES else 1
+        ) * patches + pixels
         mirrored = jax.random.bernoulli(mirror_key)
 
         def mirror(image: Image) -> Image:
             return jnp.where(mirrored, image[:, ::-1], image)
 
-        gradient = self.gradient(objective, mirror(jnp.roll(image, shift, axis=(0, 1))))
+        view = mirror(jnp.roll(image, shift, axis=(0, 1)))
+        gradient = _unit_gradient(lambda x: objective(with_soft_relus(lambda x: self(x), x)), view)
         return jnp.roll(mirror(gradient), -shift, axis=(0, 1))
+
+
+def _unit_gradient(function: Callable[[Image], Scalar], image: Image) -> Image:
+    gradient = in_usual_order(jax.grad(lambda x: _LOSS_SCALE * function(x)), image)
+    gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
+    # The square of a tiny gradient would underflow.
+    return unit(gradient / jnp.maximum(jnp.max(jnp.abs(gradient)), 1e-30))
 
 
 def as_surrogates(setting: Any) -> tuple[Surrogate, ...]:

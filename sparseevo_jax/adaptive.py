@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from querax import Attack, Status, Task, select, when
 from querax.control import overwrite
-from querax.pixels import pixel_count
+from querax.pixels import over_channels, pixel_count
 from querax.settings import require_between, require_choice
 from querax.status import first_status
 from querax.surrogates import as_surrogates
@@ -238,7 +238,7 @@ class AdaptiveSparseEvo(Attack[Search]):
 
 
 def _change(image: Image, source: Image) -> Field:
-    return moves.over_channels(jnp.abs(image - source))
+    return over_channels(jnp.abs(image - source))
 
 
 def _leaving_from(task: Task, conspicuousness: Field, guide: Guide | None) -> Search:

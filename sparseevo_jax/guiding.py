@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from querax import Surrogate, Task
 from querax.distances import unit
-from querax.pixels import pixel_count
+from querax.pixels import blurred, over_channels, pixel_count
 from querax.surrogates import in_turn
 from querax.types import Count, Field, Flag, Image, Key, Mask, Scalar, Scores
 from sparseevo_jax import masks, moves
@@ -80,12 +80,12 @@ class Guide(NamedTuple):
         """Returns this query's hints for changing `image`. They are zero for a plain query."""
         slope = _with_unit_rms(self.momentum, self.momentum.size)
         window = _SMALL_WINDOW if masks.is_small(image) else _LARGE_WINDOW
-        sensitivity = jnp.log(moves.blurred(moves.over_channels(slope**2), window) + 1e-12) / 2
+        sensitivity = jnp.log(blurred(over_channels(slope**2), window) + 1e-12) / 2
         # To first order: what each change gives now, and what each new one would give.
         pixels = pixel_count(changed)
-        worth = _with_unit_rms(moves.over_channels(slope * (image - task.source)), pixels)
+        worth = _with_unit_rms(over_channels(slope * (image - task.source)), pixels)
         colours = moves.farthest_colours(task.source, _LEAN * slope)
-        gain = jnp.maximum(moves.over_channels(slope * (colours - task.source)), 0)
+        gain = jnp.maximum(over_channels(slope * (colours - task.source)), 0)
         hints = Hints(
             usefulness=sensitivity + jnp.where(pixels <= _MOST_FOR_WORTH, _WORTH_WEIGHT * worth, 0),
             promise=_SENSITIVITY_WEIGHT * sensitivity + _GAIN_WEIGHT * jnp.log1p(gain),
@@ -122,7 +122,7 @@ class Guide(NamedTuple):
         about = query, self.classes[turn], jax.random.fold_in(task.key, 101)
         gradient = in_turn(surrogates, jnp.where(is_guided, turn, -1), gradient_of, *about)
         if not masks.is_small(query):
-            gradient += _BLURRED_SHARE * (moves.blurred(gradient, 3) - gradient)
+            gradient += _BLURRED_SHARE * (blurred(gradient, 3) - gradient)
         trial = (counts & jnp.stack([~is_guided, is_guided])).astype(jnp.float32)
         return self._replace(
             momentum=jnp.where(is_guided, _MOMENTUM, 1) * self.momentum + gradient,

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from querax import Task, select
+from querax.pixels import blurred, over_channels
 from querax.types import Field, Image, Key, Mask, Real, Scalar
 from sparseevo_jax import draws, masks
 from sparseevo_jax.masks import Place
@@ -42,21 +42,6 @@ class Rearrangement(NamedTuple):
     def applied(self, image: Image, source: Image) -> Image:
         image = image.at[self.origin].set(source[self.origin], mode="drop")
         return image.at[self.destination].set(self.colour, mode="drop")
-
-
-def over_channels(image: Image) -> Field:
-    """Sums the channels, in the form that a CPU vectorises."""
-    first, *others = jnp.unstack(image, axis=-1)
-    return sum(others, first)
-
-
-def blurred(values: Field | Image, side: int) -> Field | Image:
-    """Returns the mean of the square around each pixel, whose `side` is odd."""
-    channels = values.ndim - 2
-    sums = jnp.pad(values, 2 * [(side // 2, side // 2)] + channels * [(0, 0)], mode="edge")
-    for strip in (side, 1), (1, side):
-        sums = jax.lax.reduce_window(sums, 0.0, jax.lax.add, strip + channels * (1,))
-    return sums / side**2
 
 
 def farthest_colours(source: Image, lean: Image | float = 0.0) -> Image:

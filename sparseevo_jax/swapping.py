@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from querax import Answer, Attack, Status, Surrogate, Task, select
-from querax.pixels import changed_pixels, pixel_count
+from querax.pixels import changed_pixels, over_channels, pixel_count
 from querax.status import first_status
 from querax.types import Count, Flag, Image, Mask, Scalar
 from sparseevo_jax import masks, moves
@@ -143,7 +143,7 @@ class PixelSwap(Attack[Search]):
 
         anywhere = _CENTRE_WEIGHT * moves.centre_preference(height, width)
         largest_change = jnp.square(moves.farthest_colours(task.source) - task.source)
-        anywhere += moves.over_channels(largest_change) + search.prospects.promise()
+        anywhere += over_channels(largest_change) + search.prospects.promise()
         nearby = moves.closeness(masks.place(leaving), changed.shape, _NUDGE_REACH)
         preference = jnp.where(move.nudges, nearby, anywhere)
         preference += search.prospects.novelty() + _HINT_WEIGHT * hints.promise + noise[1]
