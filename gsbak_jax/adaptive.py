@@ -65,7 +65,7 @@ class AdaptiveGSBAK(Attack[Search]):
     """
 
     angle: Real = 0.25
-    momentum: Real = 0.35
+    momentum: Real = 0.3
     learn_energy: bool = True
     low_pass: Real = 1.0
     staleness: bool = True
@@ -89,17 +89,18 @@ class AdaptiveGSBAK(Attack[Search]):
         """Sets each part for the image's size; docs/adaptive.md lists the values."""
         height, width, channels = shape = task.source.shape
         size, probes = _relative_size(shape), self.round_size(shape) - 1
-        basis, curvature = Basis(shape, side=round(8 * size**0.32)), 90 * size**0.14
+        basis, curvature = Basis(shape, side=round(8 * size**0.32)), 90 * size**0.44
         # A probe outlasts rounding to 8 bits if it moves its pixels by about one level.
         values = min(basis.side, height) * min(basis.side, width) * channels
         shortest = jnp.maximum(self.shortest_probe, task.quantize * 0.6 * math.sqrt(values) / 255)
         # Gradients are spread over the whole image, so their slopes last longer than atoms'.
-        angle = self.angle * (1 + 0.7 * guided.share(guidance))
+        angle = self.angle * (1 + 0.9 * guided.share(guidance))
         first_step = 0.029 * size ** (0.47 if self.surrogate else 0.65)
         return Parts(
             LocalCosines(
                 basis,
                 probes,
+                task.source,
                 task.mask,
                 self.low_pass * curvature,
                 self.learn_energy,

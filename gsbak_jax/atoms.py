@@ -1,11 +1,15 @@
-"""An orthonormal basis of local cosines: a DCT of each block, in luminance and chroma.
+"""Local cosines: a DCT of each block, in luminance, in chroma and in sharpness.
 
-An atom is a product of a vertical wave, a horizontal wave and a colour. It is named by
-an index `(row, column, colour)` into an array of the image's shape: the atoms of a block
-lie where its pixels do, with the lowest frequency first.
+An atom is a product of a vertical wave, a horizontal wave and a colour. Those of luminance
+and chroma are an orthonormal basis. Sharpness is one further colour, which brightens the
+pixels that are brighter than their surroundings, and darkens the others.
+
+An atom is named by an index `(row, column, colour)`: the atoms of a block lie where its
+pixels do, with the lowest frequency first.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +17,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gsbak_jax import dct
-from querax.types import Image, Mask
+from querax.pixels import over_channels
+from querax.types import Field, Image, Mask
+
+PerBlock = Float[Array, "rows columns 1"]
 
 
 class Axis(NamedTuple):
@@ -24,34 +31,52 @@ class Axis(NamedTuple):
 
 
 class Atoms(NamedTuple):
-    """Some atoms, as their three factors."""
+    """Some atoms, as their three factors. Those of sharpness have no other colour."""
 
     vertical: Float[Array, "atoms height"]
     horizontal: Float[Array, "atoms width"]
     colour: Float[Array, "atoms channels"]
+    sharpness: Float[Array, " atoms"]
+    peaks: Mask  # The pixels that sharpening brightens.
 
     def take(self, members: Int[Array, " members"] | slice) -> "Atoms":
-        return Atoms(*(factor[members] for factor in self))
+        *factors, peaks = self
+        return Atoms._make([*(factor[members] for factor in factors), peaks])
 
     def _rows(self) -> Float[Array, "atoms row_values"]:
         return (self.horizontal[:, :, None] * self.colour[:, None]).reshape(len(self.colour), -1)
 
     def coefficients(self, image: Image) -> Float[Array, " atoms"]:
-        strips = jnp.dot(self.vertical, image.reshape(len(image), -1), precision="highest")
-        return jnp.sum(strips * self._rows(), axis=1)
+        def against(rows: Array, values: Array) -> Float[Array, " atoms"]:
+            return jnp.sum(jnp.dot(self.vertical, values, precision="highest") * rows, axis=1)
+
+        plain = against(self._rows(), image.reshape(len(image), -1))
+        return plain + self.sharpness * against(self.horizontal, self._signed(over_channels(image)))
 
     def combine(self, coefficients: Float[Array, " atoms"]) -> Image:
-        rows = coefficients[:, None] * self._rows()
-        image = jnp.dot(self.vertical.T, rows, precision="highest")
-        return image.reshape(len(image), -1, self.colour.shape[1])
+        def summed(rows: Array, weights: Array) -> Array:
+            return jnp.dot(self.vertical.T, weights[:, None] * rows, precision="highest")
+
+        plain = summed(self._rows(), coefficients).reshape(*self.peaks.shape, -1)
+        sharpening = self._signed(summed(self.horizontal, coefficients * self.sharpness))
+        return plain + sharpening[..., None]
+
+    def _signed(self, values: Field) -> Field:
+        return jnp.where(self.peaks, values, -values)
 
 
 @dataclasses.dataclass(frozen=True)
 class Basis:
-    """The basis for images of `shape`. Blocks at the far edges may be smaller than `side`."""
+    """The atoms for images of `image_shape`. Blocks at the far edges may be smaller than `side`."""
 
-    shape: tuple[int, ...]
+    image_shape: tuple[int, ...]
     side: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """That of the atoms' indices. The last colour is sharpness."""
+        height, width, channels = self.image_shape
+        return height, width, channels + 1
 
     def _layout(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         block, place = np.divmod(np.arange(size, dtype=np.int32), self.side)
@@ -62,22 +87,23 @@ class Basis:
         layouts = map(self._layout, self.shape[:2])
         return [Axis(block, place * self.side // extent) for block, place, extent in layouts]
 
-    def coverage(self, mask: Mask) -> Float[Array, "height width 1"]:
-        """Returns, for each atom, the share of its block that `mask` marks."""
-        rows, columns = (axis.block[:, None] == axis.block for axis in self.axes)
-        means = [(same / same.sum(axis=0)).astype(np.float32) for same in (rows, columns)]
-        marked = mask.astype(jnp.float32)
-        return jnp.einsum("uy,yx,xv->uv", means[0], marked, means[1], precision="highest")[
-            ..., None
-        ]
+    def block_means(self, values: Field | Mask) -> PerBlock:
+        members = (np.unique(axis.block)[:, None] == axis.block for axis in self.axes)
+        down, across = (np.float32(each / each.sum(axis=1, keepdims=True)) for each in members)
+        means = jnp.einsum(
+            "uy,yx,vx->uv", down, values.astype(jnp.float32), across, precision="highest"
+        )
+        return means[..., None]
 
-    def atoms(self, indices: Int[Array, " atoms"]) -> Atoms:
-        """Returns the atoms at these indices into the flattened image."""
+    def atoms(self, indices: Int[Array, " atoms"], peaks: Mask) -> Atoms:
+        """Returns the atoms at these flat indices. Sharpness brightens the `peaks`."""
         rows, columns, colours = jnp.unravel_index(indices, self.shape)
-        height, width, channels = self.shape
+        height, width, channels = self.image_shape
         # The cosines over three channels are luminance, red-blue and green-magenta.
-        colour = jnp.asarray(dct.basis(channels))[colours]
-        return Atoms(self._waves(height, rows), self._waves(width, columns), colour)
+        colour = jnp.pad(dct.basis(channels), ((0, 1), (0, 0)))[colours]
+        sharpness = (colours == channels).astype(jnp.float32) / math.sqrt(channels)
+        waves = self._waves(height, rows), self._waves(width, columns)
+        return Atoms(*waves, colour, sharpness, peaks)
 
     def _waves(self, size: int, indices: Int[Array, " atoms"]) -> Float[Array, "atoms size"]:
         block, place, extent = (jnp.asarray(part, jnp.float32) for part in self._layout(size))

@@ -12,17 +12,19 @@ from gsbak_jax import energy
 from gsbak_jax.atoms import Atoms, Basis
 from querax.distances import unit
 from querax.noise import sample
+from querax.pixels import blurred, over_channels
 from querax.types import Count, Flag, Image, Key, Mask, Real, Scalar
 
 PerProbe = Float[Array, " probes"]
 
 _MOST_DRAWS = 4099  # Larger images repeat them. A prime, so that no two blocks do so alike.
+_LEAST_CONTRAST = 0.01
 
 
 class Knowledge(NamedTuple):
     energy: energy.Energy
     travelled: Scalar  # The angle through which the perturbation has turned.
-    probed_at: Image  # For each atom, `travelled` when it was last probed.
+    probed_at: energy.AllAtoms  # `travelled` when each was last probed.
 
 
 class Probes(NamedTuple):
@@ -40,6 +42,7 @@ class LocalCosines:
     Attributes:
         basis: The atoms.
         probes: How many probes a round has.
+        source: The image under attack.
         mask: The pixels that may change, or None for all.
         curvature: How strongly a step of length 1 favours low frequencies.
         learn_energy: Whether to learn which blocks and frequencies matter.
@@ -50,10 +53,13 @@ class LocalCosines:
         staleness_angle: How far the perturbation turns before a slope is out of date.
         noise: The deviation of the logarithm of the noise on each atom's priority.
         decay: The share of what a probed atom held that its new slope replaces.
+        texture: A block's priority grows as this power of its contrast. Flat blocks have steep
+            slopes, but those soon flatten.
     """
 
     basis: Basis
     probes: int
+    source: Image
     mask: Mask | None
     curvature: Real
     learn_energy: bool
@@ -63,6 +69,7 @@ class LocalCosines:
     staleness_angle: float = 30.0
     noise: float = 0.6
     decay: float = 0.45
+    texture: float = 0.6
 
     @property
     def _layers(self) -> int:
@@ -75,14 +82,18 @@ class LocalCosines:
     def choose(self, key: Key, knowledge: Knowledge, step: Scalar, walking: Flag) -> Probes:
         """Returns the directions for a round that will end in a step of this length."""
         noise_key, sign_key = jax.random.split(key)
-        priority = energy.expected(knowledge.energy, self.basis, self._low_pass(step))
+        brightness = over_channels(self.source) / self.source.shape[-1]
+        detail = brightness - blurred(brightness, 3)
+        contrast = jnp.sqrt(self.basis.block_means(jnp.square(detail)))
+        preference = (contrast + _LEAST_CONTRAST) ** self.texture
+        if self.mask is not None:
+            preference *= self.basis.block_means(self.mask)
+        priority = energy.expected(knowledge.energy, self.basis, preference, self._low_pass(step))
         draws = sample(jax.random.normal, noise_key, (min(priority.size, _MOST_DRAWS),))
         priority *= jnp.resize(jnp.exp(self.noise * draws), priority.shape)
         if self.staleness:
             turned = knowledge.travelled - knowledge.probed_at
             priority *= 1.001 - jnp.exp(-turned / self.staleness_angle)
-        if self.mask is not None:
-            priority *= self.basis.coverage(self.mask)
         _, indices = jax.lax.top_k(priority.ravel(), self.probes * self._layers)
 
         wanted = jnp.clip(jnp.round(step / self.step_per_atom), 1, self._layers)
@@ -90,7 +101,7 @@ class LocalCosines:
         layer = jnp.repeat(jnp.arange(self._layers, dtype=jnp.float32), self.probes)
         signs = jax.random.rademacher(sign_key, indices.shape, jnp.float32)
         weights = jnp.where(layer < bundle, signs * jax.lax.rsqrt(bundle), 0)
-        return Probes(indices, self.basis.atoms(indices), weights)
+        return Probes(indices, self.basis.atoms(indices, detail > 0), weights)
 
     def probe(self, probes: Probes, index: Count, length: Scalar) -> Image:
         members = index + self.probes * jnp.arange(self._layers, dtype=jnp.int32)

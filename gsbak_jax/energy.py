@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gsbak_jax.atoms import Basis
-from querax.types import Image, Scalar
+from gsbak_jax.atoms import Basis, PerBlock
+from querax.types import Scalar
 
 PerAtom = Float[Array, " atoms"]
-Spectrum = Float[Array, "side side channels"]
+AllAtoms = Float[Array, "height width colours"]
+Spectrum = Float[Array, "side side colours"]
 
 _BLOCK_BLUR = 0.45  # In blocks.
 _FREQUENCY_BLUR = 0.1  # As a share of the band.
@@ -34,10 +35,12 @@ class Mean(NamedTuple):
         return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
 
     def add(self, cells: tuple[Array, ...], values: PerAtom, shares: PerAtom) -> "Mean":
-        flat = jnp.ravel_multi_index(cells, self.total.shape, mode="clip")
+        (row, column, layer), (rows, columns, layers) = cells, self.total.shape
         # A scatter would add in an order that depends on a GPU's timing.
-        places = jax.nn.one_hot(flat, self.total.size, dtype=jnp.float32)
-        sums = jnp.dot(jnp.stack([shares * values, shares]), places, precision="highest")
+        down = jax.nn.one_hot(row, rows, dtype=jnp.float32)
+        across = jax.nn.one_hot(column * layers + layer, columns * layers, dtype=jnp.float32)
+        added = jnp.stack([shares * values, shares])[:, None] * down.T[None]
+        sums = jnp.dot(added, across, precision="highest")
         total, weight = sums.reshape(2, *self.total.shape)
         return Mean(self.total + total, self.weight + weight)
 
@@ -75,16 +78,20 @@ def squared_frequencies(basis: Basis) -> Float[np.ndarray, "side side 1"]:
     return (squares[:, None] + squares[None])[..., None]
 
 
-def _prior(basis: Basis) -> Float[np.ndarray, "side side channels"]:
+def _prior(basis: Basis) -> Float[np.ndarray, "side side colours"]:
     """Luminance matters at all but the lowest frequencies, and chroma only at low ones.
 
     This is the gradients' mean spectrum on ResNets, DeiT and MobileNet. Green against magenta,
-    the third colour, hardly varies in photographs, and models are most sensitive to it.
+    the third colour, hardly varies in photographs, and models are most sensitive to it. They
+    are about as sensitive to the sharpness of a whole region.
     """
-    squares, colour = squared_frequencies(basis), np.arange(basis.shape[2])[None, None]
+    squares, colour = squared_frequencies(basis), np.arange(basis.image_shape[2])[None, None]
     luminance = (0.008 + squares) / (0.02 + squares)
     chroma = np.where(colour == 2, 3.0, 1.3) / (1 + (squares / 0.1) ** 2)
-    return np.where(colour == 0, luminance, chroma).astype(np.float32)
+    # A tiny image is soon probed in full, and its sharpness then only repeats its luminance.
+    room = min(basis.shape[0] * basis.shape[1] / 32**2, 1) ** 2
+    sharpness = 2.5 * room / (1 + squares / 0.08)
+    return np.dstack([np.where(colour == 0, luminance, chroma), sharpness]).astype(np.float32)
 
 
 def _central(rows: int, columns: int) -> Float[np.ndarray, "rows columns 1"]:
@@ -94,18 +101,18 @@ def _central(rows: int, columns: int) -> Float[np.ndarray, "rows columns 1"]:
     return energy / energy.mean()
 
 
-def _factors(energy: Energy, basis: Basis) -> tuple[Float[Array, "rows columns 1"], Spectrum]:
+def _factors(energy: Energy, basis: Basis) -> tuple[PerBlock, Spectrum]:
     prior_weight = _FREQUENCY_PRIOR_PROBES / basis.side**2
     learned = energy.frequencies.value(_FREQUENCY_BLUR * basis.side, prior_weight)
     central = _central(*energy.blocks.total.shape[:2])
     return energy.blocks.value(_BLOCK_BLUR, 1.0, central), learned
 
 
-def expected(energy: Energy, basis: Basis, weights: Spectrum) -> Image:
-    """Returns every atom's expected squared slope, times the weight of its frequency."""
+def expected(energy: Energy, basis: Basis, block_weights: PerBlock, weights: Spectrum) -> AllAtoms:
+    """Returns every atom's expected squared slope, times the weights of its block and frequency."""
     (blocks, spectrum), (rows, columns) = _factors(energy, basis), basis.axes
     spectrum = (weights * _prior(basis) * spectrum)[rows.frequency][:, columns.frequency]
-    return blocks[rows.block][:, columns.block] * spectrum
+    return (block_weights * blocks)[rows.block][:, columns.block] * spectrum
 
 
 def frequency_cells(basis: Basis, indices: Int[Array, " atoms"]) -> tuple[Array, ...]:

@@ -60,9 +60,9 @@ class Guide:
     blurs: tuple[float, ...] = (0.4, 1.3)
     variety: float = 1.5
     greed: float = 1.5
-    least_share: float = 0.03
-    atoms_prior: float = 0.15
-    atoms_bonus: float = 2.5
+    least_share: float = 0.01
+    atoms_prior: float = 0.35
+    atoms_bonus: float = 1.8
     yield_memory: float = 0.8
     trust: float = 0.83
 

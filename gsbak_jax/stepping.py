@@ -70,7 +70,7 @@ class BoundaryHolder:
         largest_shrink: The largest share of the radius to remove in a round.
     """
 
-    gain: float = 1.25
+    gain: float = 1.5
     aim: float = 0.002
     largest_shrink: float = 0.3
 

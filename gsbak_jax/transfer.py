@@ -11,7 +11,7 @@ from querax.distances import unit
 from querax.types import Count, Flag, Image, Real, Scalar
 
 _STEPS_PER_QUERY = 4
-_BLUR = 0.8
+_BLUR = 0.7
 _LEAST_FACTOR, _GREATEST_FACTOR = 0.6, 2.5  # On the radius, from one query to the next.
 
 

@@ -3,10 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.fft
+import scipy.ndimage
 
 import querax
 import toys
 from gsbak_jax import GSBAK, AdaptiveGSBAK, boundary, dct, estimators
+from gsbak_jax.atoms import Basis
 from gsbak_jax.estimators import Reading
 
 OPTIMUM = np.array([toys.l2_optimum(image) for image in toys.pictures()])
@@ -151,8 +153,27 @@ def test_on_a_large_image_the_adaptive_walk_takes_short_probes_of_many_atoms():
     toys.run(AdaptiveGSBAK(), querax.HostModel(recorder), image, goal, budget=9, check=False)
     probes = np.array(recorder.rows[1:9]) - image
     assert np.linalg.norm(probes.reshape(8, -1), axis=1) == pytest.approx(0.03, rel=0.01)
-    spectra = scipy.fft.dctn(probes.reshape(8, 8, 28, 8, 28, 3), axes=(2, 4, 5), norm="ortho")
-    assert np.sum(np.abs(spectra.reshape(8, -1)) > 1e-3, axis=1).tolist() == [24] * 8
+
+    def atoms_in(probes):
+        blocks = probes.reshape(8, 8, 28, 8, 28, -1)
+        spectra = scipy.fft.dctn(blocks, axes=(2, 4, 5), norm="ortho").reshape(8, -1)
+        return np.sum(np.abs(spectra) > 0.03 / np.sqrt(24) / 2, axis=1)
+
+    brightness = image[0].sum(axis=-1)
+    signs = np.sign(brightness - scipy.ndimage.uniform_filter(brightness, 3, mode="nearest"))
+    sharpening = atoms_in(signs * probes.sum(axis=-1) / np.sqrt(3))
+    assert (atoms_in(probes) + sharpening).tolist() == [24] * 8
+    assert sharpening.min() > 0
+
+
+@pytest.mark.parametrize("shape", [(9, 11, 1), (9, 11, 3)])
+def test_atoms_have_length_one_and_a_coefficient_is_the_product_with_one(shape):
+    basis, random = Basis(shape, side=4), np.random.default_rng(0)
+    atoms = basis.atoms(jnp.arange(np.prod(basis.shape)), random.random(shape[:2]) < 0.5)
+    matrix = jax.vmap(atoms.combine)(jnp.eye(np.prod(basis.shape))).reshape(-1, np.prod(shape))
+    image = random.random(shape, np.float32)
+    np.testing.assert_allclose(np.linalg.norm(matrix, axis=1), 1, rtol=1e-5)
+    np.testing.assert_allclose(atoms.coefficients(image), matrix @ image.ravel(), atol=1e-5)
 
 
 def _in_bfloat16(weights, images):

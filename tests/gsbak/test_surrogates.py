@@ -106,6 +106,17 @@ def test_guided_steps_run_under_a_default_shard_map():
         assert jax.jit(sharded)(jax.random.split(toys.KEY, 8), IMAGES, GOAL).all()
 
 
+def test_the_views_of_a_large_image_keep_to_a_transformers_patches():
+    one_pixel = querax.Surrogate(lambda images: images[:, 64, 64])
+
+    def row_of_slope(key):
+        gradient = one_pixel.sampled_gradient(jnp.sum, jnp.zeros((128, 128, 1)), key)
+        return jnp.argmax(gradient.sum(axis=(1, 2)))
+
+    rows = jax.vmap(row_of_slope)(jax.random.split(toys.KEY, 100))
+    assert set(rows.tolist()) == {patch + pixel for patch in (48, 64, 80) for pixel in (-1, 0, 1)}
+
+
 @pytest.mark.parametrize(
     ("surrogate", "message"),
     [
