@@ -27,6 +27,7 @@ _TRANSFORMERS_TO_TIMM = {
 }
 
 Tokens = Float[Array, "tokens width"]  # Those of all images, one after another.
+Heads = Float[Array, "images tokens heads head_width"]
 
 
 def _layer_norm(checkpoint: Checkpoint, name: str, width: int, from_timm: bool) -> nnx.LayerNorm:
@@ -35,6 +36,19 @@ def _layer_norm(checkpoint: Checkpoint, name: str, width: int, from_timm: bool) 
     layer.scale = parameter(checkpoint.take(f"{name}.weight", width))
     layer.bias = parameter(checkpoint.take(f"{name}.bias", width))
     return layer
+
+
+def _attention(query: Heads, key: Heads, value: Heads) -> Heads:
+    def widened(*parts: Heads) -> Heads:
+        """A CPU has no attention in float16."""
+        wide = (part.astype(jnp.float32) for part in parts)
+        return jax.nn.dot_product_attention(*wide).astype(query.dtype)
+
+    if query.dtype != jnp.float16:
+        return jax.nn.dot_product_attention(query, key, value)
+    return jax.lax.platform_dependent(
+        query, key, value, cpu=widened, default=jax.nn.dot_product_attention
+    )
 
 
 class Block(nnx.Module):
@@ -55,8 +69,8 @@ class Block(nnx.Module):
         normed = self.before(tokens)
         projected = jnp.hstack([projection(normed) for projection in self.projections])
         heads = (len(tokens) // _TOKENS, _TOKENS, -1, _HEAD_WIDTH)
-        query, key, value = (part.reshape(heads) for part in jnp.hsplit(projected, 3))
-        tokens += self.mixing(jax.nn.dot_product_attention(query, key, value).reshape(tokens.shape))
+        parts = (part.reshape(heads) for part in jnp.hsplit(projected, 3))
+        tokens += self.mixing(_attention(*parts).reshape(tokens.shape))
         hidden = nnx.gelu(self.widening(self.after(tokens)), approximate=False)
         return tokens + self.narrowing(hidden)
 

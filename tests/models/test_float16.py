@@ -9,7 +9,8 @@ import pytest
 import querax
 import querax_models
 from querax.models import as_model
-from querax_models import Incremental, registry, resnet
+from querax_models import Incremental, registry, resnet, vit
+from querax_models.layers import SYMMETRIC
 from querax_models.random_weights import RandomCheckpoint
 
 predict = jax.jit(querax.JaxModel.__call__)
@@ -34,6 +35,13 @@ def test_a_fast_resnet_rounds_as_float16_does(wrap):
     assert 1e-5 < np.abs(fast - exact).max() / np.abs(exact).max() < 5e-3
     assert products_on_cuda(model.fast(), 24) == [("f16", "f16")] * 3 + [("f32", "f32")]
     assert set(products_on_cuda(model, 24)) == {("f32", "f32")}
+
+
+def test_a_fast_transformer_runs_on_a_cpu():
+    model = as_model(vit.ViT(RandomCheckpoint(), width=64, statistics=SYMMETRIC))
+    images = np.random.default_rng(0).random((1, 224, 224, 3), "f")
+    exact, fast = predict(model, images), predict(model.fast(), images)
+    assert 1e-5 < np.abs(fast - exact).max() / np.abs(exact).max() < 2e-2
 
 
 @pytest.mark.slow
