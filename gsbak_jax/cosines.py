@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gsbak_jax import energy
+from gsbak_jax import energy, ranking
 from gsbak_jax.atoms import Atoms, Basis
 from querax.distances import unit
 from querax.noise import sample
@@ -94,7 +94,7 @@ class LocalCosines:
         if self.staleness:
             turned = knowledge.travelled - knowledge.probed_at
             priority *= 1.001 - jnp.exp(-turned / self.staleness_angle)
-        _, indices = jax.lax.top_k(priority.ravel(), self.probes * self._layers)
+        indices = ranking.highest(priority.ravel(), self.probes * self._layers)
 
         wanted = jnp.clip(jnp.round(step / self.step_per_atom), 1, self._layers)
         bundle = jnp.where(walking, wanted, 1)

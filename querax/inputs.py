@@ -7,6 +7,7 @@ to a status. The others have the values in hand, and raise on those too.
 import functools
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -184,11 +185,17 @@ def require_classes(goal: Goal, classes: int) -> None:
 
 def id_words(ids: Sequence[Any] | None, images: np.ndarray) -> UInt32[np.ndarray, "b 2"]:
     """Hashes each image's id, or else its content, for folding into the key."""
+
+    def digest(name: bytes) -> bytes:
+        return hashlib.blake2b(name, digest_size=8).digest()
+
     if ids is None:
-        names = [np.clip(image, 0, 1).tobytes() for image in images]
+        # One thread hashes an image in the time that a GPU takes for dozens of its queries.
+        with ThreadPoolExecutor() as pool:
+            digests = list(pool.map(lambda image: digest(np.clip(image, 0, 1).tobytes()), images))
     elif np.shape(ids) != (len(images),):
         raise ValueError(f"ids must name each of the {len(images)} images, not {np.shape(ids)}")
     else:
-        names = [str(name).encode(errors="surrogateescape") for name in np.asarray(ids).tolist()]
-    digests = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
-    return np.frombuffer(digests, "<u4").reshape(-1, 2)
+        names = map(str, np.asarray(ids).tolist())
+        digests = [digest(name.encode(errors="surrogateescape")) for name in names]
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)

@@ -28,7 +28,7 @@ class Ledger:
     """
 
     def __init__(self, images: Float[np.ndarray, "b h w c"], blank: State | None) -> None:
-        self.best = np.clip(np.nan_to_num(images), 0, 1)
+        self.best = np.fmax(images, 0).clip(max=1)  # `fmax` turns NaN into 0.
         self.distance = np.full(len(images), np.inf, np.float32)
         counts = np.zeros((4, len(images)), np.int32)
         self.queries, self.status, self.confirming_queries, self.restarted_at = counts
