@@ -60,7 +60,8 @@ def _is_traced(settings: Any, name: str) -> bool:
         return True
     leaves = jax.tree.leaves(getattr(settings, name))
     has_numbers = any(isinstance(leaf, float | np.ndarray | jax.Array) for leaf in leaves)
-    return has_numbers and not re.search(r"\b(static|int|bool)\b", annotation)
+    # A model without weights has no leaves. Two of them are equal only as structures.
+    return (has_numbers or not leaves) and not re.search(r"\b(static|int|bool)\b", annotation)
 
 
 def _plain(settings: Any, name: str, is_traced: bool) -> Any:

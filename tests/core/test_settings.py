@@ -76,3 +76,12 @@ def test_every_setting_rejects_nonsense(attack):
         for value in (-1, float("nan"), "4", jnp.asarray(-1.0)):
             with pytest.raises(ValueError, match=name):
                 type(attack)(**{name: value})
+
+
+def test_attacks_with_the_same_weightless_surrogate_share_a_program():
+    def surrogate(images):
+        return images.sum(axis=(1, 2))
+
+    first, second = (jax.tree.structure(AdaptiveGSBAK(surrogate=surrogate)) for _ in range(2))
+    assert first == second
+    assert first != jax.tree.structure(AdaptiveGSBAK(surrogate=lambda images: -surrogate(images)))
