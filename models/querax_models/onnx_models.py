@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 import querax
 from querax.answers import Outputs
+from querax.memory import cores
 from querax.normalization import Normalization
 from querax_models.description import Preprocessing, Pretrained
 from querax_models.extras import import_extra
@@ -86,6 +87,8 @@ def _open(file: Path) -> Any:
         raise FileNotFoundError(f"there is no ONNX file at {file}")
     runtime = import_extra("onnxruntime", extra="onnx", needed_by=file)
     options = runtime.SessionOptions()
+    # By default it pins a thread to each of the machine's cores, also those of other jobs.
+    options.intra_op_num_threads = cores()
     # Its idle threads would otherwise spin on the cores that the attack needs between calls.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     wanted = ("CUDAExecutionProvider", "CPUExecutionProvider")
