@@ -26,7 +26,6 @@ from querax.surrogates import as_surrogates
 from querax.types import Count, Image, Real, Scalar
 
 _SILENT_ROUNDS_TO_STALL = 10
-_LARGEST_TURN = 0.6  # As a share of the turn that would be best on a flat boundary.
 _GUIDED_PROBES = 8  # A surrogate's gradients are soon out of date, so its rounds are short.
 
 
@@ -253,10 +252,8 @@ class AdaptiveGSBAK(Attack[Search]):
         if search.guidance is not None:
             gradient = slope * direction + search.guidance.gradient
             direction, slope = unit(gradient), length(gradient)
-            # Surrogates can lead so close to the optimum that the schedule would overshoot it.
-            stride = jnp.where(
-                walking, stride, jnp.minimum(stride, _LARGEST_TURN * slope * radius**2)
-            )
+            longest = guided.longest_stride(search.guidance, task, slope, radius)
+            stride = jnp.where(walking, stride, jnp.minimum(stride, longest))
         turn = jnp.minimum(stride / jnp.maximum(radius, 1e-12), 1)
         # The guide's estimate has a memory of its own.
         momentum = self.momentum * (1 - 0.5 * guided.share(search.guidance))

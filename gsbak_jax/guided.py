@@ -12,6 +12,9 @@ from querax import Answer, Task, select
 from querax.distances import dot, length, unit
 from querax.types import Count, Image, Real, Scalar
 
+_LARGEST_TURN = 0.6  # As a share of the turn that would be best on a flat boundary.
+_LARGEST_PROMISE = 1.5  # As a share of the deficit, times the rounds so far.
+
 
 def share(guidance: Guidance | None) -> Real:
     """Returns the share of this round's probes that follow a surrogate."""
@@ -66,6 +69,16 @@ def tell(guide: Guide, search: Search, task: Task, query: Image, answer: Answer)
     # Probes are asked together, so the hint must not change in the middle of them.
     is_due = answer.valid & ((index == guide.probes - 1) | guidance.is_transferring)
     return select(is_due, with_hint(search, task, answer), search)
+
+
+def longest_stride(guidance: Guidance, task: Task, slope: Scalar, radius: Scalar) -> Scalar:
+    """Surrogates can lead so close to the optimum that the schedule would overshoot it."""
+    longest = _LARGEST_TURN * slope * radius**2
+    if not task.goal.is_targeted:
+        return longest
+    rounds = guidance.rounds.astype(jnp.float32)
+    # A target's region is narrow. Slopes that promise more than a round can gain lead across it.
+    return jnp.minimum(longest, _LARGEST_PROMISE / jnp.maximum(rounds * slope, 1e-30))
 
 
 def next_iterate(
