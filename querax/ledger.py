@@ -28,7 +28,8 @@ class Ledger:
     """
 
     def __init__(self, images: Float[np.ndarray, "b h w c"], blank: State | None) -> None:
-        self.best = np.fmax(images, 0).clip(max=1)  # `fmax` turns NaN into 0.
+        self.best = np.fmax(images, 0)  # `fmax` turns NaN into 0.
+        self.best.clip(max=1, out=self.best)
         self.distance = np.full(len(images), np.inf, np.float32)
         counts = np.zeros((4, len(images)), np.int32)
         self.queries, self.status, self.confirming_queries, self.restarted_at = counts
@@ -55,7 +56,10 @@ class Ledger:
     def note_results(
         self, images: Indices, slots: Indices, states: State, diagnostics: Mapping[str, Any]
     ) -> None:
-        self.best[images] = np.asarray(states.best)[slots]
+        # Fresh memory for a copy of the batch would cost as much as dozens of steps on a GPU.
+        best = np.asarray(states.best)
+        for image, slot in zip(images, slots, strict=True):
+            self.best[image] = best[slot]
         for name, values in diagnostics.items():
             blank = np.zeros((len(self.best), *values.shape[1:]), values.dtype)
             self.diagnostics.setdefault(name, blank)[images] = np.asarray(values)[slots]

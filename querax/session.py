@@ -117,7 +117,7 @@ class Session:
         if len(images):
             # Tracing costs no query, and raises on settings that do not fit.
             first = np.zeros(self._layout.slots, int)
-            blank = jax.eval_shape(functools.partial(self._first_states, first))
+            blank = jax.eval_shape(functools.partial(self._first_states, first), self._problems)
             memory.require_room(blank, self._layout.devices)
             if check is True and budget > 0:
                 self.checks = check_model(attack, self._model, images, goal, batch_size, quantize)
@@ -250,17 +250,18 @@ class Session:
         """Begins or continues the search of the occupant of each slot that is `replaced`."""
         assert self._slots is not None
         ledger, slots = self._ledger, np.flatnonzero(replaced & (occupants != EMPTY))
-        states = ledger.carry_on(occupants[slots], slots, self._first_states(occupants))
+        fresh = self._first_states(occupants, self._problems)
+        states = ledger.carry_on(occupants[slots], slots, fresh)
         if ledger.restarted_at.any():
             states = states.replace(restarted_at=ledger.restarted_at[occupants])
         self._slots.load(states, replaced)
         self._slots.images = occupants
         ledger.status[occupants[slots]] = np.asarray(states.status)[slots]
 
-    def _first_states(self, images: Indices) -> driver.State:
+    def _first_states(self, images: Indices, problems: loop.Problems) -> driver.State:
         """An empty slot gets some image's state, with no budget."""
         budgets = np.where(images == EMPTY, 0, self._budget).astype(np.int32)
-        problems = jax.tree.map(lambda rows: rows[images], self._problems)
+        problems = jax.tree.map(lambda rows: rows[images], problems)
         shared = self._attack, self._key, self.checks, float(self._stop_at)
         return loop.init_batch(
             *shared, problems, budgets, quantize=self._quantize, is_fast=self._is_fast

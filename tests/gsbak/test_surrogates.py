@@ -8,7 +8,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import querax
 import toys
-from gsbak_jax import AdaptiveGSBAK, AutoL2
+from gsbak_jax import AdaptiveGSBAK, AutoL2, guided
 
 IMAGES = toys.pictures(8, (16, 16, 3))
 TYPICAL = toys.pictures(1, (16, 16, 3), seed=1)
@@ -60,8 +60,8 @@ def test_a_useless_surrogate_costs_at_most_15_percent(useless):
 def test_surrogates_with_other_classes_or_sizes_still_help():
     more_classes = like(np.hstack([WEIGHTS[:, ::-1], WEIGHTS[:, :2]]))
     smaller = querax.Surrogate(UNRELATED, (8, 8, 3))
-    guided = distance(AdaptiveGSBAK(surrogate=(smaller, more_classes)), 100)
-    assert guided < 0.7 * distance(AdaptiveGSBAK(), 100)
+    helped = distance(AdaptiveGSBAK(surrogate=(smaller, more_classes)), 100)
+    assert helped < 0.7 * distance(AdaptiveGSBAK(), 100)
 
 
 @pytest.mark.slow
@@ -128,3 +128,16 @@ def test_the_views_of_a_large_image_keep_to_a_transformers_patches():
 def test_what_cannot_be_a_surrogate_is_named(surrogate, message):
     with pytest.raises(ValueError, match=message):
         AutoL2(surrogate=surrogate)
+
+
+@pytest.mark.parametrize("rounds", [1, 4, 30])
+def test_a_targeted_step_promises_less_with_each_round(rounds):
+    attack, slope, radius = AdaptiveGSBAK(surrogate=SIMILAR), 2.0, 3.0
+
+    def longest(goal):
+        state = jax.eval_shape(lambda: querax.init(attack, jax.random.key(0), IMAGES[0], goal))
+        guidance = state.search.guidance._replace(rounds=jnp.int32(rounds))
+        return float(guided.longest_stride(guidance, state.task, slope, radius))
+
+    assert slope * longest(querax.targeted(1, 0)) == pytest.approx(1.5 / rounds)
+    assert longest(querax.untargeted(0)) == pytest.approx(0.6 * slope * radius**2)
