@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import querax
 
 # Best distances so far: a row for each (seed, image), a column for each query count, inf before
 # the first success. One column of it is a `pd.Series`.
-Curves: TypeAlias = pd.DataFrame
+type Curves = pd.DataFrame
 
 
 def to_curves(history: querax.History, images: Sequence[Any], budget: int, seed: int = 0) -> Curves:

@@ -39,7 +39,7 @@ class Atoms(NamedTuple):
     sharpness: Float[Array, " atoms"]
     peaks: Mask  # The pixels that sharpening brightens.
 
-    def take(self, members: Int[Array, " members"] | slice) -> "Atoms":
+    def take(self, members: Int[Array, " members"] | slice) -> Atoms:
         *factors, peaks = self
         return Atoms._make([*(factor[members] for factor in factors), peaks])
 

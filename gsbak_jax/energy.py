@@ -31,10 +31,10 @@ class Mean(NamedTuple):
     weight: Float[Array, "rows columns layers"]
 
     @classmethod
-    def empty(cls, *shape: int) -> "Mean":
+    def empty(cls, *shape: int) -> Mean:
         return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
 
-    def add(self, cells: tuple[Array, ...], values: PerAtom, shares: PerAtom) -> "Mean":
+    def add(self, cells: tuple[Array, ...], values: PerAtom, shares: PerAtom) -> Mean:
         (row, column, layer), (rows, columns, layers) = cells, self.total.shape
         # A scatter would add in an order that depends on a GPU's timing.
         down = jax.nn.one_hot(row, rows, dtype=jnp.float32)

@@ -26,13 +26,13 @@ class Reading(NamedTuple):
     targets: Float[Array, " k"]
 
     @classmethod
-    def of(cls, answer: Answer, goal: Goal) -> "Reading":
+    def of(cls, answer: Answer, goal: Goal) -> Reading:
         scores = answer.probabilities
         targets = scores[:0] if goal.targets is None else scores[goal.targets]
         return cls(answer.adversarial, answer.margin, goal.margin(scores), targets)
 
     @classmethod
-    def blank(cls, goal: Goal) -> "Reading":
+    def blank(cls, goal: Goal) -> Reading:
         targets = jnp.zeros(goal.k if goal.is_targeted else 0, jnp.float32)
         return cls(jnp.asarray(False), jnp.float32(0), jnp.float32(0), targets)
 

@@ -36,7 +36,7 @@ class Point(NamedTuple):
     image: Image
     reading: Reading
 
-    def replaced_if(self, condition: Flag | bool, other: "Point") -> "Point":
+    def replaced_if(self, condition: Flag | bool, other: Point) -> Point:
         image = overwrite(condition, other.image, self.image)
         return Point(image, select(condition, other.reading, self.reading))
 

@@ -26,12 +26,12 @@ class Hint(NamedTuple):
     class_count: Count  # Of that model, or 0 if it has shown no scores.
 
     @classmethod
-    def none(cls) -> "Hint":
+    def none(cls) -> Hint:
         classes = jnp.zeros(_HINTED_CLASSES, jnp.int32)
         return cls(classes, classes.astype(jnp.float32), jnp.int32(0))
 
     @classmethod
-    def of(cls, weights: Scores) -> "Hint":
+    def of(cls, weights: Scores) -> Hint:
         padded = jnp.pad(weights, (0, max(_HINTED_CLASSES - len(weights), 0)))
         _, classes = jax.lax.top_k(jnp.abs(padded), _HINTED_CLASSES)
         return cls(classes, padded[classes], jnp.int32(len(weights)))
@@ -64,7 +64,7 @@ class Request(NamedTuple):
     weight: Real
 
     @classmethod
-    def one(cls, is_wanted: Array, first: Count, blur: Real, variety: Real, at: Image) -> "Request":
+    def one(cls, is_wanted: Array, first: Count, blur: Real, variety: Real, at: Image) -> Request:
         return cls(is_wanted.astype(jnp.int32), first, blur, variety, at, 0.0, 0 * at, 1.0)
 
 

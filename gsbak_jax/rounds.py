@@ -22,7 +22,7 @@ class Heard(NamedTuple):
     valid: Bool[Array, " queries"]
 
     @classmethod
-    def nothing(cls, queries: int) -> "Heard":
+    def nothing(cls, queries: int) -> Heard:
         return cls(*jnp.zeros((2, queries), jnp.float32), *jnp.zeros((2, queries), bool))
 
     def changes(self, deficit: Scalar) -> Float[Array, " probes"]:
@@ -43,11 +43,11 @@ class Round(NamedTuple):
     heard: Heard
     answered: Count
 
-    def after(self, answer: Answer, goal: Goal, deficit: Scalar) -> "Round":
+    def after(self, answer: Answer, goal: Goal, deficit: Scalar) -> Round:
         reached = objective(answer.logits, goal, deficit)
         new = Heard(reached, answer.margin - answer.clearance, answer.adversarial, answer.valid)
         is_next = jnp.arange(len(self.heard.valid), dtype=jnp.int32) == self.answered
-        heard = Heard(*map(jnp.where, [is_next] * len(new), new, self.heard))
+        heard = Heard(*map(jnp.where, [is_next] * len(new), new, self.heard, strict=True))
         return self._replace(heard=heard, answered=self.answered + 1)
 
 

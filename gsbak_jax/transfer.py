@@ -24,7 +24,7 @@ class Transfer(NamedTuple):
     radius: Scalar
 
     @classmethod
-    def first(cls, task: Task) -> "Transfer":
+    def first(cls, task: Task) -> Transfer:
         return cls(jnp.maximum(usual_radius(task), within_stop_at(task)))
 
     def request(self, task: Task, perturbation: Image, queries: Count) -> Request:
@@ -36,7 +36,7 @@ class Transfer(NamedTuple):
             count, steps, _BLUR, 0.0, task.source, self.radius, unit(perturbation), weight
         )
 
-    def after(self, task: Task, progress: Real, is_adversarial: Flag) -> "Transfer":
+    def after(self, task: Task, progress: Real, is_adversarial: Flag) -> Transfer:
         """Takes the share of the way from the source's margin to a success that a query came."""
         greatest = jnp.where(is_adversarial, 0.95, _GREATEST_FACTOR)
         factor = jnp.clip(1 / jnp.maximum(progress, 1e-3), _LEAST_FACTOR, greatest)

@@ -44,10 +44,10 @@ class Ray(NamedTuple):
     adversarial: Scalar  # That of the last adversarial one, or inf.
 
     @classmethod
-    def at(cls, radius: Scalar, log_stride: Real) -> "Ray":
+    def at(cls, radius: Scalar, log_stride: Real) -> Ray:
         return cls(radius, jnp.float32(log_stride), jnp.float32(0), jnp.float32(jnp.inf))
 
-    def after(self, is_adversarial: Flag, longest: float) -> "Ray":
+    def after(self, is_adversarial: Flag, longest: float) -> Ray:
         clean = jnp.where(is_adversarial, self.clean, self.radius)
         adversarial = jnp.where(is_adversarial, self.radius, self.adversarial)
         onwards = self.radius * jnp.exp(jnp.where(is_adversarial, -1.0, 1.0) * self.log_stride)

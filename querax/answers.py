@@ -64,7 +64,7 @@ class Verdict(NamedTuple):
     possible: Flag
     answer: Answer | None
 
-    def stricter(self, clearance: Scalar) -> "Verdict":
+    def stricter(self, clearance: Scalar) -> Verdict:
         """Moves the boundary outwards, so that a search keeps to successes that hold."""
         if self.answer is None:
             return self

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from querax.goals import Goal
 from querax.settings import register_settings, static
 from querax.status import Status
 from querax.types import Count, Flag, Image, Key, Mask, Real, Scalar, Scores, Whole
-
-Search = TypeVar("Search")
 
 
 @jax.tree_util.register_dataclass
@@ -87,7 +85,7 @@ class Task:
         return radius + jnp.clip(self.blur, 1e-3 * radius, 0.25 * radius)
 
 
-class Attack(abc.ABC, Generic[Search]):
+class Attack[Search](abc.ABC):
     """A state machine for one image, which never calls the model.
 
     An attack is a frozen dataclass of settings, and a pytree: floats, arrays and models

@@ -32,7 +32,7 @@ def _program(
     """JAX holds a function's programs only as long as the function lives, and this one is new."""
 
     def program(*leaves: Any) -> Any:
-        return function(*map(jax.tree.unflatten, structures, leaves), **options)
+        return function(*map(jax.tree.unflatten, structures, leaves, strict=True), **options)
 
     program.__name__ = function.__name__
     return jax.jit(program, donate_argnums=donate)

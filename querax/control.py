@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jaxtyping import Array
 
 from querax.types import Flag
 
-Tree = TypeVar("Tree")
 
-
-def select(condition: Flag | bool, on_true: Tree, on_false: Tree) -> Tree:
+def select[Tree](condition: Flag | bool, on_true: Tree, on_false: Tree) -> Tree:
     """Chooses between two pytrees. Leaves that they share cost nothing.
 
     Example:
@@ -41,7 +39,9 @@ def overwrite(condition: Flag | bool, new: Array, old: Array) -> Array:
     return jax.lax.scatter(old.ravel(), start, new.ravel(), whole, mode="drop").reshape(old.shape)
 
 
-def when(condition: Flag | bool, update: Callable[..., Tree], tree: Tree, *arguments: Any) -> Tree:
+def when[Tree](
+    condition: Flag | bool, update: Callable[..., Tree], tree: Tree, *arguments: Any
+) -> Tree:
     """Returns `update(tree, *arguments)` if `condition` holds, and else `tree`.
 
     Under `vmap`, `lax.cond` runs both of its branches. This is a loop of at most one
@@ -73,7 +73,7 @@ def when(condition: Flag | bool, update: Callable[..., Tree], tree: Tree, *argum
     return tree if is_kept is None else where_kept(tree, updated)
 
 
-def repeat(
+def repeat[Tree](
     condition: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree, inputs: Any
 ) -> Tree:
     """Is `lax.while_loop`, for a body that reads `inputs`, which may differ between devices."""
@@ -81,7 +81,7 @@ def repeat(
     return jax.lax.while_loop(condition, lambda old: varying_like(body(old), old), carry)
 
 
-def varying_like(tree: Tree, others: Any = None) -> Tree:
+def varying_like[Tree](tree: Tree, others: Any = None) -> Tree:
     """Marks every leaf as differing between devices, if any leaf or any of `others` does.
 
     Under `shard_map` that mark is part of an array's type, which a loop must not change.
@@ -98,7 +98,7 @@ def varying_like(tree: Tree, others: Any = None) -> Tree:
     )
 
 
-def constant(tree: Tree) -> Tree:
+def constant[Tree](tree: Tree) -> Tree:
     """Stops gradients at the traced leaves. Python numbers stay Python numbers."""
     return jax.tree.map(
         lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf,

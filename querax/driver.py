@@ -90,7 +90,7 @@ class Opening(NamedTuple):
     at_best: Flag  # The best image of an earlier search.
 
     @classmethod
-    def of(cls, state: State) -> "Opening":
+    def of(cls, state: State) -> Opening:
         earlier = 0 if state.restarted_at is None else state.restarted_at
         age, origin = (
             state.queries - state.evidence.repeats - earlier,

@@ -33,11 +33,11 @@ class Evidence(NamedTuple):
     tally: Count
 
     @classmethod
-    def first(cls, clearance: Real) -> "Evidence":
+    def first(cls, clearance: Real) -> Evidence:
         zero = jnp.int32(0)
         return cls(jnp.float32(clearance), jnp.float32(1), zero, zero, zero)
 
-    def after_draw(self, is_contender: Flag, holds: Flag) -> "Evidence":
+    def after_draw(self, is_contender: Flag, holds: Flag) -> Evidence:
         """Takes one draw of a query. The last draw agrees with the outcome of the whole test."""
         tally = self.tally + jnp.where(holds, 1, -_PENALTY)
         goes_on = is_contender & (tally > 0) & (tally < _PASSING_TALLY)
@@ -65,5 +65,5 @@ class Draft(NamedTuple):
     clearance: Scalar
 
     @classmethod
-    def first(cls, source: Image) -> "Draft":
+    def first(cls, source: Image) -> Draft:
         return cls(source, jnp.float32(jnp.inf), jnp.float32(0), jnp.float32(0))

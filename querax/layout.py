@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     piece: int | None = None
     narrows: bool = False
 
-    def holding(self, images: int) -> "Layout":
+    def holding(self, images: int) -> Layout:
         """Returns the layout with the fewest slots for so many images."""
         each = math.ceil(images / len(self.devices))
         return self._replace(slots=each * len(self.devices))

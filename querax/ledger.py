@@ -84,7 +84,8 @@ class Ledger:
         for image, slot in zip(images.tolist(), slots, strict=True):
             for array, row in zip(arrays, self.searches.pop(image, ()), strict=False):
                 array[slot] = row
-        search, evidence, draft = jax.tree.unflatten(structure, map(_from_numpy, arrays, leaves))
+        restored = map(_from_numpy, arrays, leaves, strict=True)
+        search, evidence, draft = jax.tree.unflatten(structure, restored)
         if draft is not None:  # A search that starts again has only the result to beat.
             draft = draft._replace(distance=np.minimum(draft.distance, columns["distance"]))
         task = fresh.task.replace(queries=columns.pop("queries"))

@@ -52,7 +52,7 @@ class JaxModel:
         with jax.default_matmul_precision(self.matmul_precision):
             return _one_row_each(self.apply(self.params, images), len(images))
 
-    def fast(self) -> "JaxModel":
+    def fast(self) -> JaxModel:
         """Returns a copy for tensor cores: in TF32, or in float16 if `params` has `in_float16`."""
         params = self.params.in_float16() if hasattr(self.params, "in_float16") else self.params
         return dataclasses.replace(self, params=params, matmul_precision="tensorfloat32")

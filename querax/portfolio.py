@@ -56,7 +56,7 @@ class Margins(NamedTuple):
     adversarial: Scalar
     largest: Scalar
 
-    def after(self, answer: Answer) -> "Margins":
+    def after(self, answer: Answer) -> Margins:
         sides = select(
             answer.adversarial, (self.clean, answer.margin), (answer.margin, self.adversarial)
         )

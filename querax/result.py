@@ -24,11 +24,11 @@ class History(NamedTuple):
     distance: Float[np.ndarray, " entries"]
 
     @classmethod
-    def join(cls, parts: Sequence["History"]) -> "History":
+    def join(cls, parts: Sequence[History]) -> History:
         empty = cls(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, np.float32))
         return cls(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
-    def after(self, images: int) -> "History":
+    def after(self, images: int) -> History:
         """Returns this history for images that follow so many others."""
         return self._replace(image=self.image + images)
 

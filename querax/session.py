@@ -47,7 +47,7 @@ class Interrupted(RuntimeError):
         the model raised ConnectionError: the service is down [9 9]
     """
 
-    def __init__(self, session: "Session", message: str) -> None:
+    def __init__(self, session: Session, message: str) -> None:
         super().__init__(message)
         self.session = session
 

@@ -26,7 +26,7 @@ class Worths(NamedTuple):
     mean: Field
     variance: Field
 
-    def after(self, leaving: Mask, arriving: Mask, expected: Scalar, gain: Scalar) -> "Worths":
+    def after(self, leaving: Mask, arriving: Mask, expected: Scalar, gain: Scalar) -> Worths:
         """Shares out an unexpected `gain` among the pixels of a swap, as a Kalman filter does.
 
         `expected` is the worth that was expected of each arriving pixel.
@@ -41,7 +41,7 @@ class Worths(NamedTuple):
             jnp.where(arriving, 1 - 1 / total, self.variance - shares**2 / total),
         )
 
-    def aged(self) -> "Worths":
+    def aged(self) -> Worths:
         """Pixels interact, so each change of the image makes the estimates less certain."""
         return self._replace(variance=self.variance + _DRIFT * (1 - self.variance))
 
@@ -57,7 +57,7 @@ class Prospects(NamedTuple):
     samples: Scalar
 
     @classmethod
-    def blank(cls, zeros: Field) -> "Prospects":
+    def blank(cls, zeros: Field) -> Prospects:
         return cls(zeros, zeros, zeros, jnp.float32(0), jnp.float32(0), jnp.float32(0))
 
     def promise(self) -> Field:
@@ -70,7 +70,7 @@ class Prospects(NamedTuple):
         """Returns log weights that avoid the very pixels that were tried."""
         return -_REPEAT_PENALTY * self.trials
 
-    def after(self, tried: Mask, worth: Scalar, is_sample: Flag) -> "Prospects":
+    def after(self, tried: Mask, worth: Scalar, is_sample: Flag) -> Prospects:
         """Notes the `worth` of each `tried` pixel. Only a sample counts towards the usual one."""
         trials, excess = tried.astype(jnp.float32), worth - self.usual_worth
         nearby = _spread(trials)
@@ -84,7 +84,7 @@ class Prospects(NamedTuple):
             samples=self.samples + is_sample.astype(jnp.float32),
         )
 
-    def aged(self) -> "Prospects":
+    def aged(self) -> Prospects:
         """Trials on an earlier image count for less."""
         return self._replace(
             trials=_MEMORY * self.trials,

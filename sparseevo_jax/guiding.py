@@ -63,7 +63,7 @@ class Guide(NamedTuple):
     trials: Float[Array, " 2"]
 
     @classmethod
-    def first(cls, surrogates: Sequence[Surrogate], task: Task) -> "Guide":
+    def first(cls, surrogates: Sequence[Surrogate], task: Task) -> Guide:
         classes, agreements = zip(*(_translate(each, task) for each in surrogates), strict=True)
         odds = jnp.where(jnp.any(jnp.stack(agreements)), _ODDS_IF_AGREEING, _ODDS_OTHERWISE)
         zeros = jnp.zeros(2, jnp.float32)
@@ -108,7 +108,7 @@ class Guide(NamedTuple):
         query: Image,
         succeeded: Flag,
         counts: Flag,
-    ) -> "Guide":
+    ) -> Guide:
         """Takes a gradient at a guided `query`. If the query `counts`, it enters the record."""
         is_guided = self.is_followed(task)
         turn = task.queries % len(surrogates)

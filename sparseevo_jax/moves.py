@@ -35,7 +35,7 @@ class Rearrangement(NamedTuple):
     colour: Float[Array, " channels"]
 
     @classmethod
-    def none(cls, image: Image) -> "Rearrangement":
+    def none(cls, image: Image) -> Rearrangement:
         outside = jnp.int32(image.shape[0]), jnp.int32(image.shape[1])
         return cls(outside, outside, jnp.zeros(image.shape[-1], jnp.float32))
 

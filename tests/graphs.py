@@ -6,7 +6,9 @@ def write(path, text, **weights):
     import onnx
 
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
-    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights.values(), weights))
+    model.graph.initializer.extend(
+        map(onnx.numpy_helper.from_array, weights.values(), weights, strict=True)
+    )
     onnx.save(model, path)
     return path
 

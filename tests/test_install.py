@@ -61,7 +61,7 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("python", "source"), [("3.11", "git"), ("3.12", "wheel")])
+@pytest.mark.parametrize(("python", "source"), [("3.14", "git"), ("3.15", "wheel")])
 def test_the_newest_libraries(python, source, clone, tmp_path):
     (wheel,) = clone.glob("dist/*.whl")
     install(tmp_path, python, wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
@@ -73,7 +73,7 @@ def test_the_newest_libraries(python, source, clone, tmp_path):
 def install_the_oldest(clone, folder, extra, others_may_be_newer=False):
     # Only with the project's file do our dependencies count as direct ones.
     options = ["--resolution=lowest-direct", "-r", clone / "pyproject.toml", f"--extra={extra}"]
-    installed = install(folder, "3.11", *options, *clone.glob("dist/*.whl"))
+    installed = install(folder, "3.14", *options, *clone.glob("dist/*.whl"))
     project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
     others = [] if others_may_be_newer else project["dependencies"]
     for requirement in others + project["optional-dependencies"][extra]:

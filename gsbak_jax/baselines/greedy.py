@@ -1,7 +1,7 @@
 """What most baselines share: keep a proposal if it scores better, until one succeeds."""
 
 import abc
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -9,8 +9,6 @@ from gsbak_jax.climbing import score_to_beat
 from querax import Answer, Attack, Status, Task
 from querax.status import first_status
 from querax.types import Count, Flag, Image, Scalar
-
-Proposer = TypeVar("Proposer")
 
 # The search has stalled after so many queries in a row that leave the objective as it was.
 _PATIENCE = 1000
@@ -25,7 +23,7 @@ class Search(NamedTuple):
     succeeded: Flag
 
 
-class Greedy(Attack[Search], Generic[Proposer]):
+class Greedy[Proposer](Attack[Search]):
     """Raises `objective` from the source. A start, if given, is only a first result."""
 
     norm = "l2"

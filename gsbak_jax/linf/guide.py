@@ -22,10 +22,10 @@ class Guide(NamedTuple):
     threshold: Scalar  # A value flips if its gradient is so many times the typical one.
 
     @classmethod
-    def first(cls, task: Task) -> "Guide":
+    def first(cls, task: Task) -> Guide:
         return cls(jnp.zeros_like(task.source), jnp.float32(0))
 
-    def after(self, step: Image, accepted: Flag) -> "Guide":
+    def after(self, step: Image, accepted: Flag) -> Guide:
         """Flips more values after a success. After a failure it flips fewer, and other ones."""
         threshold = self.threshold + jnp.where(accepted, -_LOWERING, jnp.float32(_RAISING))
         gradient = jnp.where((step != 0) & ~accepted, 0, self.gradient)

@@ -19,10 +19,10 @@ class Payoffs(NamedTuple):
     tries: Options
 
     @classmethod
-    def untried(cls, count: int) -> "Payoffs":
+    def untried(cls, count: int) -> Payoffs:
         return cls(jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.float32))
 
-    def after(self, option: Count, reward: Scalar) -> "Payoffs":
+    def after(self, option: Count, reward: Scalar) -> Payoffs:
         tried = (jnp.arange(len(self.tries), dtype=jnp.int32) == option).astype(jnp.float32)
         return Payoffs(_MEMORY * self.rewards + reward * tried, _MEMORY * self.tries + tried)
 

@@ -32,7 +32,7 @@ class Walk(NamedTuple):
     guide: Guide | None
 
     @classmethod
-    def first(cls, task: Task, surrogates: tuple[Surrogate, ...]) -> "Walk":
+    def first(cls, task: Task, surrogates: tuple[Surrogate, ...]) -> Walk:
         windows, phase = Windows.first(task), jax.random.uniform(task.key, (), jnp.float32)
         return cls(
             change=jnp.zeros_like(task.source),
@@ -44,14 +44,14 @@ class Walk(NamedTuple):
             guide=Guide.first(task) if surrogates else None,
         )
 
-    def at(self, image: Image, task: Task) -> "Walk":
+    def at(self, image: Image, task: Task) -> Walk:
         """Moves to `image`. Its largest changes become corners, so that they grow with a radius."""
         change = image - task.source
         is_largest = jnp.abs(change) > 0.9 * LINF.between(image, task.source)
         change = jnp.where(is_largest, jnp.sign(change), change)
         return self._replace(change=change, proposal=change)
 
-    def after(self, gain: Scalar, accepted: Flag, task: Task) -> "Walk":
+    def after(self, gain: Scalar, accepted: Flag, task: Task) -> Walk:
         """Learns what the proposal gained, and keeps it if it was `accepted`."""
         step, is_window = step_between(self.change, self.proposal, task), self.mover == _WINDOWS
         # Gains fall as the walk goes on, and the early ones must not outweigh all others.
@@ -69,7 +69,7 @@ class Walk(NamedTuple):
 
     def with_proposal(
         self, task: Task, radius: Scalar, surrogates: tuple[Surrogate, ...], classes: int | None
-    ) -> "Walk":
+    ) -> Walk:
         """Draws the next move. The model has so many `classes`, if that is known."""
         windows, proposal = self.windows.propose(self.change, task)
         walk = self._replace(proposal=proposal, windows=windows)

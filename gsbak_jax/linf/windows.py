@@ -34,13 +34,13 @@ class Windows(NamedTuple):
     visits: Field  # The number of those moves.
 
     @classmethod
-    def first(cls, task: Task) -> "Windows":
+    def first(cls, task: Task) -> Windows:
         pattern = jnp.int32(patterns.first_odds(task.source.shape).argmax())
         payoffs, ones = Payoffs.untried(_NEGATION + 1), jnp.ones_like(task.source[..., 0])
         gradient = jnp.zeros_like(task.source)
         return cls(jnp.int32(0), pattern, payoffs, jnp.float32(0), gradient, ones, ones)
 
-    def after(self, step: Image, gain: Scalar) -> "Windows":
+    def after(self, step: Image, gain: Scalar) -> Windows:
         """Learns from a move that changed the signs by `step`."""
         size, moves = jnp.maximum(length(step), 1), self.moves + 1
         weight = jnp.maximum(1 / jnp.float32(moves), 0.05)

@@ -70,9 +70,9 @@ def inception_v3(checkpoint: Checkpoint, classes: int = 1000) -> BranchedNetwork
     ]
     parts = [
         *_stem(*(f"Conv2d_{n}" for n in ("1a_3x3", "2a_3x3", "2b_3x3", "3b_1x1", "4a_3x3"))),
-        *map(_grid_35, ("Mixed_5b", "Mixed_5c", "Mixed_5d"), (32, 64, 64)),
+        *map(_grid_35, ("Mixed_5b", "Mixed_5c", "Mixed_5d"), (32, 64, 64), strict=True),
         Fork("Mixed_6a.", [*to_17, [_MAX]]),
-        *map(_grid_17, (f"Mixed_6{letter}" for letter in "bcde"), (128, 160, 160, 192)),
+        *map(_grid_17, (f"Mixed_6{x}" for x in "bcde"), (128, 160, 160, 192), strict=True),
         Fork("Mixed_7a.", [*to_8, [_MAX]]),
         *map(_grid_8, ("Mixed_7b", "Mixed_7c")),
     ]

@@ -68,7 +68,7 @@ class Incremental(nnx.Module):
             images, cpu=lambda images: _logits(self, images), default=self.model
         )
 
-    def in_float16(self) -> "Incremental":
+    def in_float16(self) -> Incremental:
         return Incremental(self.model.in_float16(), self.side)
 
     def _early_features(self, inputs: Features) -> Features:

@@ -43,7 +43,7 @@ class Stage(NamedTuple):
     adversarial_end: Scalar
 
     @classmethod
-    def first(cls, phase: Phase | Count, adversarial_end: float = 1) -> "Stage":
+    def first(cls, phase: Phase | Count, adversarial_end: float = 1) -> Stage:
         return cls(jnp.int32(phase), jnp.int32(0), jnp.float32(0), jnp.float32(adversarial_end))
 
     @property

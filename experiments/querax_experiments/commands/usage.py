@@ -6,13 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from absl import flags
 
 from querax_experiments.data.text import read_lines, read_number
-
-Number = TypeVar("Number", int, float)
 
 SHIPPED_FLAGFILES = Path(__file__).parents[1] / "papers" / "flagfiles"
 
@@ -41,7 +38,9 @@ def number(name: str, text: str) -> float:
         raise flags.Error(f"--{name}: {error}") from error
 
 
-def numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Number]) -> list[Number]:
+def numbers[Number: (int, float)](
+    values: flags.FlagValues, name: str, kind: Callable[[str], Number]
+) -> list[Number]:
     """Returns the positive numbers in a list flag."""
     items = getattr(values, name)
     with contextlib.suppress(ValueError):

@@ -9,7 +9,7 @@ from querax_experiments.data.text import read_lines
 from querax_models.classes import IMAGENET_CLASSES, IMAGENET_IDS
 
 
-def read_classes(text: str) -> "Classes":
+def read_classes(text: str) -> Classes:
     """Reads `--class_names`, which may also be `imagenet`."""
     if text == "imagenet" and not Path(text).is_file():
         return Classes(IMAGENET_CLASSES, IMAGENET_IDS)

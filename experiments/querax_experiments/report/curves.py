@@ -135,7 +135,7 @@ def plots_of(group: Group, kinds: Sequence[str]) -> Iterator[Plot]:
 def distance_by_queries(title: str, group: Group, axes: Axes) -> None:
     first = group[0]
     _along_queries(axes, group, lambda o, q: quartiles(_scale(o) * o.measured_distances(q)))
-    if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+    if any(np.isfinite(np.asarray(line.get_ydata())).any() for line in axes.lines):
         axes.set_yscale("log")
         _label_distances(axes.yaxis, first)
     else:

@@ -114,7 +114,7 @@ class Job:
     surrogates: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def from_stored(cls, fields: dict[str, Any]) -> "Job":
+    def from_stored(cls, fields: dict[str, Any]) -> Job:
         """Fills in what earlier runs did not record."""
         access = _EARLIER_ACCESS.get(fields["attack"].partition(":")[0], "scores")
         return cls(**{"access": access, "checked": fields["check_queries"] > 0, **fields})
@@ -150,7 +150,7 @@ class Manifest:
         return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1)
 
     @classmethod
-    def from_json(cls, text: str) -> "Manifest":
+    def from_json(cls, text: str) -> Manifest:
         content = json.loads(text)
         if (version := content.pop("format_version")) == 1:
             content = format1.manifest(content)
@@ -163,7 +163,7 @@ class Manifest:
         content["sources"] = [Source(**source) for source in content["sources"]]
         return cls(**content)
 
-    def with_budget(self, budget: int) -> "Manifest":
+    def with_budget(self, budget: int) -> Manifest:
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, budget=budget))
 
     def identity(self) -> str:
