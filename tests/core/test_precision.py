@@ -154,7 +154,8 @@ def test_auto_is_fast_only_where_that_pays():
 
 def test_a_users_model_is_searched_in_tf32_and_confirmed_in_float32_on_cuda():
     model = querax.JaxModel(lambda w, x: x.reshape(len(x), -1) @ w, np.ones((192, 6), np.float32))
-    states = jax.eval_shape(lambda: session()._first_states(np.arange(4)))
+    fast_run = session()
+    states = jax.eval_shape(lambda: fast_run._first_states(np.arange(4), fast_run._problems))
     chunk = jax.jit(lambda model, states: loop.run_chunk(Creeping(), model, states, 9)[0].best)
     text = chunk.trace(model, states).lower(lowering_platforms=("cuda",)).as_text()
     fast, exact = (line for line in text.splitlines() if "stablehlo.dot_general" in line)

@@ -55,9 +55,7 @@ def test_an_entry_without_its_time_of_use_does_not_block_the_cache(cache, caplog
     (entry,), (time_of_use,) = cache.glob("*-cache"), cache.glob("*-atime")
     time_of_use.unlink()
     compile_as_the_command_does(3)
-    compile_as_the_command_does(3)
-    (later,) = cache.glob("*-cache")
-    assert later != entry
+    assert len(set(cache.glob("*-cache")) - {entry}) == 1
     assert not caplog.text
 
 

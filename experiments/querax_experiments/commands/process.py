@@ -56,15 +56,12 @@ def mend_cache(warning: str) -> bool:
     """
     import jax
 
-    folder = Path(jax.config.values["jax_compilation_cache_dir"] or "")
-    if found := re.match(r"Error reading persistent compilation cache entry for '(\w+)'", warning):
-        # The warning names only the function, so all of its programs go.
-        damaged = list(folder.glob(f"{found[1]}-*-cache"))
-    elif found := re.match(r"Error writing persistent .* FileNotFoundError.*/(.+)-atime", warning):
-        # An entry that lacks its time of use keeps all others from being written.
-        damaged = list(folder.glob(f"{found[1]}-cache"))
-    else:
+    found = re.match(r"Error reading persistent compilation cache entry for '(\w+)'", warning)
+    if not found:
         return False
+    folder = Path(jax.config.values["jax_compilation_cache_dir"] or "")
+    # The warning names only the function, so all of its programs go.
+    damaged = list(folder.glob(f"{found[1]}-*-cache"))
     with contextlib.suppress(OSError):  # The cache may be read-only.
         for entry in damaged:
             entry.unlink(missing_ok=True)
