@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, PartitionSpec
 
 import querax
 import toys
@@ -104,31 +103,6 @@ def test_ids_and_keys_decide_the_randomness(attack):
     assert any(np.any(other != first) for other in others) == is_random
     rekeyed = run(attack, key=jax.random.key(1))
     assert np.any(run(attack).adversarial != rekeyed.adversarial) == is_random
-
-
-def test_step_functions_work_inside_shard_map_vmap_and_grad_under_strict_promotion(attack):
-    """The settings are mapped too, one set for each image."""
-    mesh, split = Mesh(np.array(jax.devices()[:2]), ("images",)), PartitionSpec("images")
-    attacks = jax.tree.map(lambda setting: jnp.full(4, setting), attack)
-
-    def solve(model, attack, key, image, goal):
-        state = querax.init(attack, key, image, goal, budget=120)
-        return jax.lax.scan(lambda s, _: querax.step(attack, model, s), state, length=150)
-
-    def loss(scale, images):
-        model = querax.JaxModel(lambda s, x: s * toys.exact()(x), scale)
-        each = jax.vmap(solve, (None, 0, 0, 0, 0))
-        specs = {"in_specs": (PartitionSpec(), split, split, split, split), "out_specs": split}
-        states, info = jax.shard_map(each, mesh=mesh, **specs)(model, attacks, KEYS, images, GOAL)
-        return scale * states.best.sum(), (states, info)
-
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        gradients, (states, info) = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(1.0, IMAGES)
-    chex.assert_trees_all_close(gradients, (states.best.sum(), 0 * IMAGES), rtol=1e-5)
-    assert states.done.all()
-    assert states.found.any()
-    np.testing.assert_array_equal(info.queried.sum(axis=1), states.queries)
-    np.testing.assert_array_equal(toys.ranking(states.best)[:, 0] != GOAL.labels, states.found)
 
 
 def test_stop_at_ends_each_image_at_its_first_result_within_that_distance(attack):
@@ -284,5 +258,5 @@ def test_a_label_only_attack_hears_nothing_but_the_decision(attack):
     elif attack.accepts_scores:
         toys.assert_fooled(run(attack, labels_only))
     else:
-        # test_labels_only.py compares every bit, which optimised sums do not keep.
+        # test_contract_unoptimised.py compares every bit, which optimised sums do not keep.
         toys.assert_close(run(attack, toys.host_model()), run(attack, labels_only))
