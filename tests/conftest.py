@@ -14,6 +14,10 @@ jax.config.update("jax_num_cpu_devices", 3)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# The hub's client overflows on a timeout of weeks, which some environments set to mean none.
+HUB_TIMEOUT = min(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT = HUB_TIMEOUT
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(HUB_TIMEOUT)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -44,8 +44,6 @@ def requests(monkeypatch, tmp_path):
         download = functools.partial(
             huggingface_hub.hf_hub_download, endpoint=server.url, token=False
         )
-        # The environment may set a timeout too long for a direct connection.
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
