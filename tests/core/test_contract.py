@@ -117,6 +117,7 @@ def test_stop_at_ends_each_image_at_its_first_result_within_that_distance(attack
         assert result.queries[image] == min([full.queries[image], *full.history.queries[within]])
 
 
+@pytest.mark.slow
 def test_a_mask_8_bit_results_and_several_labels_work_together(attack):
     mask, recorder, labels = np.zeros((8, 8), bool), toys.Recorder(), toys.ranking(IMAGES)[:, :2]
     mask[1:, 1:], labels[[0, 2], 1] = True, -1
