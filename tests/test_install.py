@@ -70,21 +70,19 @@ def test_the_newest_libraries(python, source, clone, tmp_path):
     assert "Deprecat" not in demo.stderr
 
 
-def install_the_oldest(clone, folder, extra, others_may_be_newer=False):
+def install_the_oldest(clone, folder, extra):
     # Only with the project's file do our dependencies count as direct ones.
     options = ["--resolution=lowest-direct", "-r", clone / "pyproject.toml", f"--extra={extra}"]
     installed = install(folder, "3.14", *options, *clone.glob("dist/*.whl"))
     project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
-    others = [] if others_may_be_newer else project["dependencies"]
-    for requirement in others + project["optional-dependencies"][extra]:
+    for requirement in project["dependencies"] + project["optional-dependencies"][extra]:
         name, floor = re.match(r"(.+)>=([\d.]+)", requirement).groups()
         record = rf"{name.replace('-', '_')}-{floor}(\.0)*\.dist-info"
         assert any(re.fullmatch(record, entry, re.IGNORECASE) for entry in installed), requirement
 
 
 def test_the_oldest_pytorch_libraries_that_we_declare(clone, tmp_path):
-    # Transformers needs a newer hub client than we do.
-    install_the_oldest(clone, tmp_path, "torch", others_may_be_newer=True)
+    install_the_oldest(clone, tmp_path, "torch")
     (tmp_path / "photos").mkdir()
     Image.fromarray((toys.pictures(1)[0] * 255).astype("uint8")).save(tmp_path / "photos/a.png")
     for index, model in enumerate(["timm/mobilenetv3_small_100.lamb_in1k", "microsoft/resnet-50"]):
@@ -94,7 +92,7 @@ def test_the_oldest_pytorch_libraries_that_we_declare(clone, tmp_path):
 
 
 def test_the_oldest_tensorflow_datasets_that_we_declare(clone, tmp_path):
-    install_the_oldest(clone, tmp_path, "tfds", others_may_be_newer=True)
+    install_the_oldest(clone, tmp_path, "tfds")
     run(UV, "pip", "install", "--python=env", "chex", "hypothesis", "pytest-xdist", cwd=tmp_path)
     tests = clone / "tests/experiments/test_tfds.py"
     run(tmp_path / "env/bin/pytest", "-m", "slow", tests, cwd=tmp_path)
